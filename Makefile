@@ -1,0 +1,34 @@
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install test lint stubs demo bench chaos constraints
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt scripts/install.sh
+	scripts/install.sh
+	touch $@
+
+test: lint
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/buf lint
+
+stubs: install
+	scripts/stubs.sh
+
+demo: install
+	$(BIN)/python -m examples.demo
+
+bench: install
+	$(BIN)/pytest bench
+
+chaos: install
+	$(BIN)/python -m tests.chaos
+
+constraints: install
+	$(BIN)/uv pip compile --quiet --no-header --no-annotate --all-extras --group dev pyproject.toml -o constraints.txt

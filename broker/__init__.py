@@ -1,0 +1,1 @@
+"""The broker: one pool of episodes, shared by every trainer that dials it."""

@@ -1,0 +1,128 @@
+"""A source as users name it: what kind it is, what to call its bundle, and how to tell two copies apart.
+
+The broker reads specs without importing any source's own packages; only a worker loads them.
+"""
+
+import hashlib
+import importlib
+import importlib.util
+import re
+import sys
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from broker.episodes import BrokerError
+from broker.sources.protocol import Source
+
+
+class SourceKind(Enum):
+    AGENTENV = auto()
+    OPENENV = auto()
+    GYM = auto()
+    PYTHON = auto()
+
+
+_PREFIXES = {
+    ("http://", "https://"): SourceKind.OPENENV,
+    ("gym+http://", "gym+https://"): SourceKind.GYM,
+    ("python:",): SourceKind.PYTHON,
+}
+
+
+@dataclass(frozen=True)
+class SourceSpec:
+    source: str
+    sandbox: str = ""
+    reward: str = ""
+
+    @property
+    def kind(self) -> SourceKind:
+        lowered = self.source.lower()
+        return next((kind for starts, kind in _PREFIXES.items() if lowered.startswith(starts)), SourceKind.AGENTENV)
+
+    @property
+    def folder(self) -> Path | None:
+        """The bundle's folder, unless it is an installed name or another kind of source."""
+        path = Path(self.source).expanduser()
+        return path.resolve() if self.kind is SourceKind.AGENTENV and path.is_dir() else None
+
+    @property
+    def default_name(self) -> str:
+        match self.kind:
+            case SourceKind.AGENTENV:
+                name = (self.folder or Path(self.source)).name
+            case SourceKind.PYTHON:
+                name = self.source.rpartition(":")[2]
+            case _:
+                name = urlsplit(self.source.split(",")[0]).netloc.rpartition("@")[2]
+        return re.sub(r"[^\w-]+", "_", name, flags=re.ASCII)
+
+    def digest(self) -> str:
+        """A hash of the files that decide this source's scores, or "" when they are not on this host."""
+        if self.kind is SourceKind.PYTHON:
+            return hashlib.sha256(self.module_file().read_bytes()).hexdigest()
+        if (folder := self.folder) is None:
+            return ""
+        digest = hashlib.sha256()
+        for path in sorted(folder.rglob("*")):
+            name = path.relative_to(folder)
+            if path.is_file() and not any(part in ("__pycache__", ".git", ".venv") for part in name.parts):
+                with path.open("rb") as file:
+                    digest.update(bytes(name) + b"\0" + hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+    def module_file(self) -> Path:
+        """The file of a `python:` source's module, which may be in the working directory."""
+        module = self._python_names()[0]
+        if "" not in sys.path:
+            sys.path.append("")
+        try:
+            found = importlib.util.find_spec(module)
+        except (ImportError, ValueError):
+            found = None
+        if found is None or found.origin is None or not found.has_location:
+            raise BrokerError(f'no Python module "{module}" was found. Install it, or add its folder to PYTHONPATH.')
+        return Path(found.origin)
+
+    def load(self, scratch: Path) -> Source:
+        """The source, not yet open. It keeps its files under `scratch`, which is removed even after a crash."""
+        match self.kind:
+            case SourceKind.PYTHON:
+                return self._load_python()
+            case SourceKind.OPENENV:
+                from broker.sources.openenv import OpenEnvSource
+
+                return OpenEnvSource(self.source, self.reward)
+            case SourceKind.GYM:
+                from broker.sources.gym import GymSource
+
+                return GymSource(self.source)
+            case SourceKind.AGENTENV:
+                if importlib.util.find_spec("agent_env") is None:
+                    raise BrokerError(
+                        f'"{self.source}" is read as an AgentEnv bundle, and AgentEnv is not installed. '
+                        'Install this package again with its "agentenv" extra.'
+                    )
+                from broker.sources.agentenv import AgentEnvSource
+
+                return AgentEnvSource(self.source, self.sandbox, self.reward, scratch)
+
+    def _python_names(self) -> tuple[str, str]:
+        _, module, attribute = [*self.source.split(":", 2), ""][:3]
+        if not module or not attribute:
+            raise BrokerError(f'"{self.source}" is not a Python source. Write it as python:module:attribute.')
+        return module, attribute
+
+    def _load_python(self) -> Source:
+        self.module_file()
+        module, attribute = self._python_names()
+        found = getattr(importlib.import_module(module), attribute, None)
+        source = found() if callable(found) else found
+        if not isinstance(source, Source):
+            raise BrokerError(
+                f'"{attribute}" in module "{module}" is not a source. '
+                "Name a broker.sources.Source, or a class or function that makes one."
+            )
+        return source

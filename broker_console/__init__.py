@@ -1,0 +1,1 @@
+"""What both commands share: options, logs, listening sockets and one-line errors."""
