@@ -1,0 +1,72 @@
+"""`--reward`: how a task's scores make its reward. A score that the reward needs is never guessed or taken as 0."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from broker.episodes import BrokerError, Failure, Kind, Verdict
+
+
+@dataclass(frozen=True)
+class Reward:
+    weights: Mapping[str, float] = field(default_factory=dict)
+    """The steps whose scores count. With none, the task's only score does."""
+    weighted: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Reads "", `STEP` or `STEP=WEIGHT,STEP=WEIGHT`."""
+        text = text.strip()
+        if "=" not in text and "," not in text:
+            return cls({text: 1.0} if text else {})
+        weights: dict[str, float] = {}
+        for term in text.split(","):
+            step, _, written = (part.strip() for part in term.rpartition("="))
+            try:
+                weight = float(written)
+            except ValueError:
+                weight = math.nan
+            if not step or step in weights or not math.isfinite(weight):
+                raise BrokerError(
+                    f"--reward cannot use {term.strip()!r}. "
+                    "Name one step, or give each step one finite weight, as in a=0.7,b=0.3."
+                )
+            weights[step] = weight
+        return cls(weights, weighted=True)
+
+    def check(self, steps: Collection[str]) -> None:
+        """Raises `BrokerError` unless a task that records a score at each of `steps` has a reward."""
+        if problem := self._problem(steps):
+            raise BrokerError(problem)
+
+    def verdict(self, scores: Mapping[str, object]) -> Verdict:
+        """The verdict on what an episode recorded. Its `scores` are those that are finite numbers."""
+        finite = {step: number for step, score in scores.items() if math.isfinite(number := _number(score))}
+        weights = self.weights or dict.fromkeys(scores, 1.0)
+        problem = self._problem(scores)
+        if not problem and (odd := [step for step in weights if step not in finite]):
+            problem = f"the score at step {odd[0]!r} is {scores[odd[0]]!r:.80}, not a finite number."
+        if not problem:
+            parts = {step: weight * finite[step] for step, weight in weights.items()}
+            if math.isfinite(reward := sum(parts.values())):
+                return Verdict(reward, components=parts if self.weighted else {}, scores=finite)
+            problem = "the weighted sum of the scores is too large for a float."
+        return Verdict(scores=finite, failure=Failure(Kind.SCORING_FAILED, problem))
+
+    def _problem(self, steps: Collection[str]) -> str:
+        choices = ", ".join(map(repr, steps))
+        if not steps:
+            return "the task records no score. It needs a verifier step that runs to its end."
+        if not self.weights and len(steps) > 1:
+            return f"the task records several scores. Pass --reward with one of {choices}, or a sum like a=0.7,b=0.3."
+        if missing := [step for step in self.weights if step not in steps]:
+            return f"the task records no score at step {missing[0]!r}. --reward can name: {choices}."
+        return ""
+
+
+def _number(score: object) -> float:
+    try:
+        return float(score) if isinstance(score, int | float) else math.nan
+    except OverflowError:
+        return math.inf
