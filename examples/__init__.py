@@ -1,0 +1,1 @@
+"""An example bundle, and the scripts that write it and play it."""
