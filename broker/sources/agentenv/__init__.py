@@ -1,0 +1,71 @@
+"""An AgentEnv bundle as a source, played through AgentEnv's episode API and set up only through its public settings.
+
+AgentEnv's settings belong to the whole process, so a process opens one of these.
+"""
+
+import asyncio
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from agent_env.bundle import BundleError
+from agent_env.store.routing import namespace_routing
+
+from broker.episodes import BrokerError, Catalog, Task
+from broker.sources.agentenv.bundle import Bundle, locate, scoring_steps
+from broker.sources.agentenv.episode import AgentEnvEpisode
+from broker.sources.agentenv.polls import Relay
+from broker.sources.agentenv.run import Run
+from broker.sources.agentenv.sandboxes import Sandboxes
+from broker.sources.agentenv.settings import configure
+from broker.sources.protocol import Episode, Source
+from broker.sources.reward import Reward
+
+
+class AgentEnvSource(Source):
+    def __init__(self, source: str, sandbox: str, reward: str, scratch: Path) -> None:
+        self._source = source
+        self._sandbox = sandbox or None
+        self._reward = Reward.parse(reward)
+        self._scratch = scratch.resolve()
+        self._sandboxes = Sandboxes(self._scratch / "sandboxes")
+        self._relay = Relay()
+        self._held = AsyncExitStack()
+
+    async def open(self) -> Catalog:
+        self._bundle = await asyncio.to_thread(self._prepare)
+        async with AsyncExitStack() as held:
+            held.enter_context(namespace_routing())
+            await held.enter_async_context(self._relay.serving())
+            self._held = held.pop_all()
+        # Each local deploy starts processes here, and even a remote one starts a proxy server here.
+        return Catalog(self._bundle.tasks, heavy=True)
+
+    async def start(self, task: Task) -> Episode:
+        original = self._bundle.original(task)
+        # A verifier may record further scores beside its own, and those do not make its own ambiguous.
+        reward = self._reward if self._reward.weights else Reward(dict.fromkeys(scoring_steps(original), 1.0))
+        episode = AgentEnvEpisode(Run(original, self._relay, self._sandboxes), reward)
+        try:
+            await episode.begin(self._sandbox)
+        except BaseException:
+            await episode.close()
+            raise
+        return episode
+
+    async def close(self) -> None:
+        await self._held.aclose()
+
+    def _prepare(self) -> Bundle:
+        try:
+            folder, id_root = locate(self._source)
+            configure(folder, self._scratch, self._sandboxes.root)
+            with namespace_routing():
+                return Bundle(folder, id_root, self._sandbox, self._reward)
+        except BrokerError:
+            raise
+        except Exception as error:  # preparing runs the bundle's own code, which may raise anything
+            told = error.summary if isinstance(error, BundleError) else f"{type(error).__name__}: {error}"
+            problem = " ".join(told.split())
+            raise BrokerError(
+                f'AgentEnv cannot prepare "{self._source}": {problem.rstrip(".")}. Correct that, and try again.'
+            ) from error

@@ -1,0 +1,99 @@
+"""A bundle's splits and tasks, in the order that `agent_env.openenv` serves them.
+
+A task's id is its name in the bundle. AgentEnv's own id holds the folder's path, which differs from host to host.
+"""
+
+import hashlib
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from agent_env.bundle import BundleKind, parse_bundle, prepare_bundle
+from agent_env.bundle.installed import locate_bundle
+from agent_env.task import EpisodeError, EpisodeSpec
+from agent_env.task import Task as AgentEnvTask
+
+from broker.episodes import BrokerError, Task
+from broker.sources.reward import Reward
+
+log = logging.getLogger(__name__)
+
+_ALL = "all"
+# Stands for any folder's path in the ids of its entities, so that every copy of a bundle has the same toolsets.
+_ID_ROOT = "@local/episode-broker/bundle"
+_TOOL_FIELDS = ("type", "env_id", "env_version", "env_ids", "agent_name", "role", "action", "tools", "triggers")
+
+
+def locate(source: str) -> tuple[Path, str]:
+    """The folder that `source` names, and the root of its entities' ids."""
+    folder, id_root = locate_bundle(source)
+    folder = folder.expanduser().resolve()
+    if not folder.is_dir():
+        raise BrokerError(f'there is no folder "{source}". Give the path of a bundle, or the name of an installed one.')
+    return folder, id_root or _ID_ROOT
+
+
+def scoring_steps(task: AgentEnvTask) -> list[str]:
+    return [step.id for step in task.steps if getattr(step, "verifier_id", None)]
+
+
+class Bundle:
+    """A bundle written to AgentEnv's stores. Namespace routing must be on."""
+
+    def __init__(self, folder: Path, id_root: str, sandbox: str | None, reward: Reward) -> None:
+        entries = parse_bundle(folder, id_root=id_root).entries
+        evals = [entry.name for entry in entries if entry.kind is BundleKind.EVAL]
+        if _ALL in evals:
+            raise BrokerError(f'the eval "{_ALL}" has the name of the split that holds every task. Rename it.')
+        names = [entry.name for entry in entries if entry.kind is BundleKind.TASK]
+        prepared = prepare_bundle(
+            folder, tasks=names, evals=evals, sandbox=sandbox, on_progress=log.debug, id_root=id_root, played=True
+        )
+
+        playable: dict[str, Task] = {}
+        refusals = []
+        self._originals = {entry.name: original for entry, original in prepared.tasks}
+        for name, original in self._originals.items():
+            try:
+                playable[original.id] = _describe(name, original, reward)
+            except EpisodeError as refusal:
+                refusals.append(str(refusal).replace(original.id, name))
+        if not playable:
+            why = refusals[0] if refusals else "it has none"
+            raise BrokerError(f'no task of "{folder}" can be played: {why}. Add a task that prompts one agent.')
+        for why in refusals:
+            log.warning("left out: %s", why)
+
+        splits = {_ALL: list(playable)}
+        splits |= {split.entry.name: [task.id for task in split.references] for split in prepared.plan.evals}
+        self.tasks = [
+            replace(task, split=split, index=index)
+            for split, ids in splits.items()
+            for index, task in enumerate(playable[each] for each in ids if each in playable)
+        ]
+
+    def original(self, task: Task) -> AgentEnvTask:
+        return self._originals[task.task_id]
+
+
+def _describe(name: str, original: AgentEnvTask, reward: Reward) -> Task:
+    prompts = EpisodeSpec.from_task(original).prompts
+    steps = [step.to_dict() for step in original.steps]
+    try:
+        reward.check(scoring_steps(original))
+    except BrokerError as error:
+        raise BrokerError(f'in task "{name}", {error}') from None
+    # A simulated user decides as it goes how long a conversation lasts.
+    open_ended = any(step.get("max_conversation_turns", 1) > 1 for step in steps)
+    # Prompts, data and verifiers differ from task to task. What is deployed, and for whom, decides the tools.
+    deploys = [[*(step.get(field) for field in _TOOL_FIELDS), bool(step.get("skills"))] for step in steps]
+    return Task(
+        split="",
+        index=0,
+        task_id=name,
+        prompt=prompts[0][0],
+        system_prompt=prompts[0][1] or "",
+        toolset=hashlib.sha256(json.dumps(deploys, sort_keys=True).encode()).hexdigest()[:16],
+        turns=0 if open_ended else len(prompts),
+    )

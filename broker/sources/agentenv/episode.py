@@ -1,0 +1,108 @@
+"""An AgentEnv run as an episode. It tells the model's mistakes from the environment's, which AgentEnv does not."""
+
+import re
+from typing import Any
+
+import httpx
+from agent_env.task import EpisodeError
+from agent_env.task.episode import Turn
+
+from broker.episodes import END_TURN, Answer, EpisodeFailed, Kind, Output, Tool, Verdict
+from broker.sources.agentenv.run import NO_DEADLINE_SECONDS, Run
+from broker.sources.content import output_from_blocks
+from broker.sources.protocol import BadArguments, Episode, parse_arguments
+from broker.sources.reward import Reward
+from broker.sources.turns import END_TURN_TOOL, ENDED, parse_response, turn_output
+
+# Past about 200 levels, the libraries between us and the tool refuse a call in ways that look like a fault of theirs.
+_MAX_NESTING = 100
+
+# AgentEnv's proxy reports a broken exchange as if the tool had failed, in text that starts with the exception's name.
+_TRANSPORT_ERRORS = [name for name, each in vars(httpx).items() if httpx.HTTPError in getattr(each, "__mro__", ())]
+_BROKEN = re.compile(rf"error: ({'|'.join(_TRANSPORT_ERRORS)}|ToolSessionError): ")
+# These two are a live server's answer to a call that it would not run.
+_REFUSED = re.compile(r"error: ToolSessionError: tools/call( failed|: HTTP 413)")
+
+
+class AgentEnvEpisode(Episode):
+    def __init__(self, run: Run, reward: Reward) -> None:
+        self._run = run
+        self._reward = reward
+        self._turn: Turn | None = None
+
+    async def begin(self, sandbox: str | None) -> None:
+        await self._run.start(sandbox)
+        try:
+            if await self._open_next_turn() is None:
+                raise EpisodeFailed(Kind.DEPLOY_FAILED, "the run ended before the model's first turn.")
+        except EpisodeFailed as failed:
+            if failed.failure.kind == Kind.LOST:
+                raise EpisodeFailed(Kind.DEPLOY_FAILED, failed.failure.reason) from failed
+            raise
+
+    async def call(self, tool: str, arguments: bytes) -> Output:
+        if (turn := self._turn) is None:
+            return ENDED
+        if tool == END_TURN:
+            if (following := await self._end(turn, parse_response(arguments))) is None:
+                return ENDED
+            changed = following.system_prompt != turn.system_prompt
+            return turn_output(following.prompt, following.system_prompt if changed else None)
+        if all(tool != offered.name for offered in self.tools):
+            return Output.unknown_tool(tool)
+        return await self._call(tool, _shallow(parse_arguments(arguments)))
+
+    async def score(self, answer: Answer) -> Verdict:
+        reply = answer.reply
+        while self._turn is not None:
+            await self._end(self._turn, reply)
+            reply = ""
+        return self._reward.verdict(await self._run.scores())
+
+    async def close(self) -> None:
+        await self._run.close()
+
+    async def _call(self, tool: str, arguments: dict[str, Any]) -> Output:
+        try:
+            result = await self._client.call(tool, arguments)
+        except (EpisodeError, httpx.HTTPError) as error:
+            if isinstance(error, EpisodeError) and tool == "bash" and not isinstance(arguments.get("command"), str):
+                raise BadArguments('"command" must be a string.') from None
+            raise Run.failure(Kind.LOST, f'the call to "{tool}"', error) from error
+        if result.isError:
+            if _BROKEN.match(result.text) and not _REFUSED.match(result.text):
+                raise EpisodeFailed(Kind.LOST, f'the call to "{tool}" failed: {result.text.removeprefix("error: ")}')
+            await self._run.check_alive()
+        return output_from_blocks(result.content, is_error=result.isError)
+
+    async def _end(self, turn: Turn, reply: str) -> Turn | None:
+        # Later steps would fail on a dead environment too, but under another name, and replay would not rescue it.
+        await self._run.check_alive()
+        await turn.end(reply)
+        return await self._open_next_turn()
+
+    async def _open_next_turn(self) -> Turn | None:
+        self._turn = turn = await self._run.next_turn()
+        if turn is None:
+            return None
+        try:
+            # The client holds nothing open, so the task that enters it need not be the one that calls it.
+            async with turn.tools(timeout=NO_DEADLINE_SECONDS) as self._client:
+                listed = self._client.list()
+        except (EpisodeError, httpx.HTTPError) as error:
+            await self._run.check_alive()
+            raise Run.failure(Kind.ENVIRONMENT_ERROR, "listing the tools", error) from error
+        if any(tool.name == END_TURN for tool in listed):
+            raise EpisodeFailed(Kind.ENVIRONMENT_ERROR, f'the environment has a tool named "{END_TURN}". Rename it.')
+        offered = [Tool(tool.name, tool.description or "", tool.inputSchema or {"type": "object"}) for tool in listed]
+        self.tools = [*offered, END_TURN_TOOL]
+        return turn
+
+
+def _shallow(arguments: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [arguments]
+    for _ in range(_MAX_NESTING):
+        values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
+        if not (level := [value for value in values if isinstance(value, dict | list)]):
+            return arguments
+    raise BadArguments(f"The arguments are nested more than {_MAX_NESTING} deep.")

@@ -1,0 +1,180 @@
+"""One AgentEnv run of a task, watched so that a failure never passes for a score.
+
+The run is of a copy of the task, with a step added at each end. The first hands us the run's context. The last checks
+that the environments outlived the verifiers, since a verifier may well give a dead one a score of 0.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from typing import Any
+
+import httpx
+from agent_env.providers.sandbox_providers.sandbox_provider import sandbox_request_headers_for_url
+from agent_env.task import EpisodeSpec, Task
+from agent_env.task.episode import Turn
+from agent_env.task_step.context import TaskStepContext
+from agent_env.task_step.task_step import TaskStep
+from agent_env.task_step.task_steps.prompt_agent import PromptAgentTaskStep
+from agent_env.task_step.task_steps.teardown_sandboxes import TORN_DOWN_KEY
+from agentenv_protocol import ToolSession, ToolSessionError
+
+from broker.episodes import EpisodeFailed, Kind
+from broker.sources.agentenv import records
+from broker.sources.agentenv.bundle import scoring_steps
+from broker.sources.agentenv.polls import Relay
+from broker.sources.agentenv.sandboxes import Sandboxes
+
+NO_DEADLINE_SECONDS = 30 * 24 * 3600  # the broker's timeouts end a slow turn or call, and AgentEnv's must not
+_HELD_POLL_SECONDS = 0.01
+_UNHELD_POLL_SECONDS = 0.25
+_PROBE_SECONDS = 60
+_DEPLOYS = ("deploy_env", "deploy_sandbox", "episode_agent")
+
+
+class _Hook(TaskStep):
+    type = "episode_broker_hook"
+
+    def __init__(self, name: str, action: Callable[[TaskStepContext], Awaitable[None]]) -> None:
+        super().__init__(f"episode-broker-{name}", None)
+        self._action = action
+
+    async def execute(self, context: TaskStepContext) -> TaskStepContext:
+        await self._action(context)
+        return context
+
+
+class _Prompt(PromptAgentTaskStep):
+    """A turn that the model may take its time over, and whose end is noticed soon."""
+
+    run: "Run"
+
+    async def execute(self, context: TaskStepContext) -> TaskStepContext:
+        held = await self.run.hold_polls(self.agent_name)
+        # The interval also paces a simulated user's polls and a live trajectory's, and those are not held.
+        quick = held and self.max_conversation_turns == 1 and not self.live_trajectory
+        self.poll_interval_seconds = _HELD_POLL_SECONDS if quick else _UNHELD_POLL_SECONDS
+        self.timeout_seconds = NO_DEADLINE_SECONDS
+        self.trajectory_output_prefix = self.trajectory_output_prefix or records.trajectory_prefix(context)
+        return await super().execute(context)
+
+
+class Run:
+    def __init__(self, task: Task, relay: Relay, sandboxes: Sandboxes) -> None:
+        self._task = task
+        self._relay = relay
+        self._sandboxes = sandboxes
+        self._context = TaskStepContext()
+        self._held = AsyncExitStack()
+        self._turn_over = asyncio.Event()
+        self._relayed = False
+        self._deployed = False
+
+    async def start(self, sandbox: str | None) -> None:
+        steps = [_Hook("first", self._watch), *map(self._played, self._task.steps), _Hook("last", self.check_alive)]
+        spec = EpisodeSpec.from_task(Task(id=self._task.id, version=self._task.version, steps=steps))
+        await self._held.enter_async_context(self._sandboxes.swept())
+        self._episode = await spec.start(sandbox=sandbox)
+        self._held.push_async_callback(self._tear_down)
+
+    async def next_turn(self) -> Turn | None:
+        """The next turn, or None once the run has been scored and torn down."""
+        self._turn_over.set()
+        try:
+            turn = await self._episode.next_turn()
+        except EpisodeFailed:
+            raise
+        except Exception as error:
+            fatal = next((step for step in self._failed_steps() if step["is_fatal"]), None)
+            raise self._blame(fatal) if fatal else self.failure(Kind.ENVIRONMENT_ERROR, "the run", error) from error
+        # A task may tell AgentEnv to carry on past a failed step. Past one of these, the model had no fair try.
+        for step in self._failed_steps():
+            if step["step_type"] in (*_DEPLOYS, "prompt_agent"):
+                raise self._blame(step)
+        self._turn_over.clear()
+        self._deployed = True
+        return turn
+
+    async def scores(self) -> dict[str, float]:
+        """The finished run's scores by step, with NaN for one that AgentEnv made up."""
+        scores: dict[str, float] = await self._episode.result()
+        verifications = self._context.metadata.get("verifications") or {}
+        for step in self._task.steps:
+            if step.id in scores and _unsound(verifications.get(getattr(step, "verifier_id", None), {})):
+                scores[step.id] = math.nan
+        return scores
+
+    async def check_alive(self, context: TaskStepContext | None = None) -> None:
+        """Raises `Kind.LOST` unless every environment that the model or a verifier uses lists its tools."""
+        context = context or self._context
+        used = {env for step in self._task.steps for env in getattr(step, "env_ids", None) or ()}
+        used |= {step.env_id for step in self._task.steps if step.type == "env_outcome_verifier"}
+        torn_down = context.metadata.get(TORN_DOWN_KEY) or ()
+        for env in context.deployed_envs:
+            if env.env_id in used and env.mcp_url and getattr(env, "sandbox_id", None) not in torn_down:
+                headers = sandbox_request_headers_for_url(env.mcp_url)
+                try:
+                    async with ToolSession(mcp_url=env.mcp_url, headers=headers, timeout=_PROBE_SECONDS) as session:
+                        await session.list_tools()
+                except (httpx.HTTPError, ToolSessionError, TimeoutError) as error:
+                    name = env.env_id.rpartition("/")[2]
+                    raise self.failure(Kind.LOST, f'reaching environment "{name}"', error) from error
+
+    async def hold_polls(self, agent_name: str) -> bool:
+        """Sends AgentEnv's polls of the played agent through the relay, unless the agent is in a sandbox."""
+        for agent in self._context.deployed_agents:
+            if agent.agent_name == agent_name and not agent.sandbox_id and not self._relayed:
+                self._relayed = True
+                agent.a2a_url = await self._held.enter_async_context(self._relay.route(agent.a2a_url, self._turn_over))
+        return self._relayed
+
+    @staticmethod
+    def failure(kind: Kind, what: str, error: Exception) -> EpisodeFailed:
+        return EpisodeFailed(kind, f"{what} failed: {type(error).__name__}: {error}")
+
+    async def close(self) -> None:
+        """Releases everything, and waits for that even when cancelled, since nobody else would."""
+        closing = asyncio.create_task(self._held.aclose())
+        try:
+            await asyncio.shield(closing)
+        except asyncio.CancelledError:
+            await asyncio.wait([closing])
+            raise
+
+    async def _tear_down(self) -> None:
+        await self._episode.abandon("the episode was closed")
+        await asyncio.to_thread(records.prune, self._episode.id, self._context)
+
+    async def _watch(self, context: TaskStepContext) -> None:
+        self._context = context
+
+    def _played(self, step: TaskStep) -> TaskStep:
+        if type(step) is not PromptAgentTaskStep:
+            return step
+        prompt = _Prompt.from_dict(step.to_dict())
+        prompt.run = self
+        return prompt
+
+    def _failed_steps(self) -> list[dict[str, Any]]:
+        return list(self._context.metadata.get("failed_steps") or ())
+
+    def _blame(self, failed: dict[str, Any]) -> EpisodeFailed:
+        if failed["step_id"] in scoring_steps(self._task):
+            kind = Kind.SCORING_FAILED
+        elif failed["step_type"] in _DEPLOYS or not self._deployed:
+            kind = Kind.DEPLOY_FAILED
+        else:
+            kind = Kind.ENVIRONMENT_ERROR
+        return EpisodeFailed(kind, f'step "{failed["step_id"]}" failed: {failed["error_type"]}: {failed["error"]}')
+
+
+def _unsound(verification: dict[str, Any]) -> bool:
+    """AgentEnv scores a verifier that returned None as 0, and clamps a weighted average with a NaN in it to 1."""
+    rows = verification.get("results", ())
+    return rows is None or any(
+        isinstance(value, float) and not math.isfinite(value)
+        for row in rows
+        if isinstance(row, dict)
+        for value in (row.get("score"), row.get("weight"))
+    )
