@@ -1,0 +1,166 @@
+"""One session on a Gym server. The model reads what it would have read had Gym called that server itself.
+
+That includes a 404, a 422 and the 500 of a tool that raised, all of which bad arguments can cause. Only a gateway's
+statuses and a broken connection are not the policy's doing.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Mapping
+from typing import Any, Self
+
+import orjson
+
+from broker.episodes import (
+    MAX_BODY_BYTES,
+    MAX_OUTPUT_BYTES,
+    TOOL_NAME,
+    Answer,
+    EpisodeFailed,
+    Kind,
+    Output,
+    Tool,
+    Verdict,
+)
+from broker.sources.content import output_from_blocks
+from broker.sources.gym.replica import Replica
+from broker.sources.gym.verdict import read_verdict
+from broker.sources.protocol import BadArguments, Episode, SourceFull, parse_arguments
+from broker.sources.rows import Row
+from broker.sources.upstream import RELEASE_SECONDS, Reply
+
+logger = logging.getLogger(__name__)
+
+RESERVED_ROUTES = frozenset({"verify", "seed_session", "close_session", "aggregate_metrics", "reverify_mode", "mcp"})
+_FULL = (429, 503)
+_GATEWAY = (502, 503, 504)
+_INVALID_PARAMS = -32602  # JSON-RPC's code
+
+
+class GymEpisode(Episode):
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._life = replica.life
+        self._cookies: dict[str, str] = {}
+        self._close_request = b""
+        self._mcp: dict[str, Any] = {}
+
+    @classmethod
+    async def seed(cls, replica: Replica, row: Row) -> Self:
+        episode = cls(replica)
+        replica.episodes += 1
+        try:
+            await episode._seed(row)
+        except BaseException:
+            await episode.close()
+            raise
+        return episode
+
+    async def call(self, tool: str, arguments: bytes) -> Output:
+        if tool in RESERVED_ROUTES or not TOOL_NAME.fullmatch(tool):
+            return Output.unknown_tool(tool)
+        if self._mcp:
+            result = await self._rpc("tools/call", {"name": tool, "arguments": parse_arguments(arguments)})
+            return output_from_blocks(result.get("content") or [], is_error=bool(result.get("isError")))
+        reply = await self._post(f"/{tool}", arguments, limit=MAX_OUTPUT_BYTES)
+        text = reply.body.decode(errors="replace")
+        return Output(text, is_error=reply.status >= 400, status=reply.status, media_type=reply.media_type)
+
+    async def score(self, answer: Answer) -> Verdict:
+        reply = await self._post("/verify", answer.request)
+        if not reply.ok:
+            return Verdict.masked(Kind.SCORING_FAILED, self._answered("/verify", reply))
+        return read_verdict(answer.request, reply.body)
+
+    async def close(self) -> None:
+        try:
+            if self._close_request and self._life == self._replica.life:
+                async with asyncio.timeout(RELEASE_SECONDS):
+                    reply = await self._post("/close_session", self._close_request)
+                if not reply.ok:
+                    logger.warning("a session may be left open: %s", self._answered("/close_session", reply))
+        except (EpisodeFailed, TimeoutError) as error:
+            logger.warning("a session may be left open on %s: %r", self._replica.upstream.name, error)
+        finally:
+            self._replica.episodes -= 1
+
+    async def _seed(self, row: Row) -> None:
+        body = row.raw
+        if row.typed:
+            # A server answers a repeated id with the session it has, and refuses one that was closed. A requeued or
+            # replayed episode needs a fresh session, so each start has an id of its own.
+            session = {"resources_session_id": f"{row.fields['resources_session_id']}-{secrets.token_hex(8)}"}
+            body = orjson.dumps(row.fields | session)
+            self._close_request = orjson.dumps(session | {"episode_id": row.fields["episode_id"]})
+        reply = await self._send("/seed_session", body)
+        if not reply.ok:
+            reason = self._answered("/seed_session", reply)
+            if reply.status in _FULL:
+                self._close_request = b""
+                raise SourceFull(reason)
+            if reply.status in _GATEWAY:
+                raise EpisodeFailed(Kind.LOST, reason)
+            raise EpisodeFailed(Kind.BAD_ROW if reply.status in (400, 422) else Kind.DEPLOY_FAILED, reason)
+        self.tools = row.tools
+        if not self.tools:
+            await self._find_mcp_tools(_object(reply.body))
+
+    async def _find_mcp_tools(self, seeded: dict[str, Any]) -> None:
+        """A model that is shown no tools can only learn of them over MCP, where the server may narrow them."""
+        access = seeded.get("resources_tools") or seeded.get("mcp")
+        if isinstance(access, dict):
+            self._mcp = {"url_path": "/mcp", "headers": {}} | access
+            listed = await self._rpc("tools/list", {})
+            self.tools = [
+                Tool(each["name"], each.get("description") or "", each["inputSchema"]) for each in listed["tools"]
+            ]
+
+    async def _rpc(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
+        """Gym's MCP is stateless and answers in JSON, so one POST is the whole exchange."""
+        try:
+            body = orjson.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
+        except orjson.JSONEncodeError as error:
+            raise BadArguments(f"The arguments cannot be sent: {error}") from None
+        path = "/" + self._mcp["url_path"].lstrip("/")
+        headers = {"Accept": "application/json, text/event-stream", **self._mcp["headers"]}
+        reply = await self._post(path, body, headers)
+        match _object(reply.body):
+            case {"result": dict(result)}:
+                return result
+            case {"error": {"code": code, "message": message}} if method == "tools/call" and (
+                code == _INVALID_PARAMS or reply.status == 400
+            ):
+                raise BadArguments(message)
+        raise EpisodeFailed(Kind.ENVIRONMENT_ERROR, self._answered(path, reply))
+
+    async def _post(
+        self, path: str, body: bytes, headers: Mapping[str, str] | None = None, limit: int = MAX_BODY_BYTES
+    ) -> Reply:
+        if self._life != self._replica.life:
+            raise EpisodeFailed(Kind.LOST, f"{self._replica.upstream.name} went down after it seeded the episode.")
+        reply = await self._send(path, body, headers, limit)
+        if reply.status in _GATEWAY:
+            raise EpisodeFailed(Kind.LOST, self._answered(path, reply))
+        return reply
+
+    async def _send(
+        self, path: str, body: bytes, headers: Mapping[str, str] | None = None, limit: int = MAX_BODY_BYTES
+    ) -> Reply:
+        if self._cookies:
+            headers = {**(headers or {}), "Cookie": "; ".join(map("=".join, self._cookies.items()))}
+        reply = await self._replica.request(path, body, headers, limit)
+        self._cookies.update((name, cookie.coded_value) for name, cookie in reply.cookies.items())
+        return reply
+
+    def _answered(self, path: str, reply: Reply) -> str:
+        return f"{self._replica.upstream.name}{path} answered {reply}"
+
+
+def _object(body: bytes) -> dict[str, Any]:
+    """The JSON object in `body`, or an empty one."""
+    try:
+        parsed = orjson.loads(body)
+    except orjson.JSONDecodeError:
+        return {}
+    return parsed if isinstance(parsed, dict) else {}

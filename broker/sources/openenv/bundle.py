@@ -1,0 +1,99 @@
+"""An episode of a bundle that `agent_env.openenv.build_app` serves. It reads as it would from the bundle's folder."""
+
+import re
+
+from broker.episodes import END_TURN, Answer, EpisodeFailed, Kind, Output, Task, Verdict
+from broker.sources.openenv.connection import Connection, Observation
+from broker.sources.protocol import BadArguments, Episode, parse_arguments
+from broker.sources.reward import Reward
+from broker.sources.turns import ENDED, parse_response, turn_output
+
+# AgentEnv's proxy reports an environment that it cannot reach as a tool that ran and failed, in text that starts with
+# the name of an httpx error or of its own. The two texts left out are a live environment's refusal of a call.
+_UNREACHED = re.compile(
+    r"error: ((Close|Connect|Decoding|HTTP|HTTPStatus|Network|Pool|Proxy|Read|Request|Transport|Write|\w*Protocol)"
+    r"(Error|Timeout): |ToolSessionError: (?!tools/call( failed|: HTTP 413)))"
+)
+# Deeper arguments are refused on their way to the tool, in ways that look like the environment's fault.
+_MAX_NESTING = 100
+
+
+class BundleEpisode(Episode):
+    def __init__(self, connection: Connection, reward: Reward) -> None:
+        self._connection = connection
+        self._reward = reward
+        self._system_prompt: str | None = None
+        self._verdict: Verdict | None = None
+
+    async def reset(self, task: Task) -> None:
+        seen = await self._connection.reset({"split": task.split, "index": task.index})
+        _raise_if_failed(seen, Kind.DEPLOY_FAILED)
+        if (served := seen.metadata["task"]["name"]) != task.task_id:
+            raise EpisodeFailed(
+                Kind.DEPLOY_FAILED,
+                f'{task.split}[{task.index}] was "{task.task_id}", and the server now has "{served}" there. '
+                "Restart the broker, and export the rows again.",
+            )
+        self._system_prompt = seen.metadata.get("system_prompt")
+        await self._list_tools(Kind.DEPLOY_FAILED)
+
+    async def call(self, tool: str, arguments: bytes) -> Output:
+        if self._verdict is not None:
+            return ENDED
+        if tool == END_TURN:
+            return await self._end_turn(parse_response(arguments))
+        if _nests_past(_MAX_NESTING, parsed := parse_arguments(arguments)):
+            raise BadArguments(f"The arguments are nested more than {_MAX_NESTING} deep.")
+        seen = await self._connection.call(tool, parsed)
+        _raise_if_failed(seen, Kind.ENVIRONMENT_ERROR)
+        output = seen.output()
+        if output.is_error and _UNREACHED.match(output.text):
+            raise EpisodeFailed(Kind.LOST, f'the call to "{tool}" failed: {output.text.removeprefix("error: ")}')
+        return output
+
+    async def score(self, answer: Answer) -> Verdict:
+        reply = answer.reply
+        while self._verdict is None:
+            try:
+                await self._end_turn(reply)
+            except BadArguments:
+                return Verdict.masked(Kind.TOO_LARGE, "the model's last reply cannot be sent to the server.")
+            reply = ""
+        return self._verdict
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+    async def _end_turn(self, response: str) -> Output:
+        seen = await self._connection.call(END_TURN, {"response": response})
+        _raise_if_failed(seen, Kind.SCORING_FAILED if "scores" in seen.metadata else Kind.ENVIRONMENT_ERROR)
+        if seen.done:
+            self._verdict = self._judge(seen)
+            return ENDED
+        turn = seen.fields["result"]
+        changed = turn.get("system_prompt") != self._system_prompt
+        self._system_prompt = turn.get("system_prompt")
+        await self._list_tools(Kind.ENVIRONMENT_ERROR)
+        return turn_output(turn["prompt"], self._system_prompt if changed else None)
+
+    async def _list_tools(self, kind: Kind) -> None:
+        self.tools, seen = await self._connection.list_tools()
+        _raise_if_failed(seen, kind)
+
+    def _judge(self, seen: Observation) -> Verdict:
+        verdict = self._reward.verdict(seen.metadata.get("scores") or {})
+        if self._reward.weights or seen.reward is None:
+            return verdict
+        return Verdict(float(seen.reward), scores=verdict.scores)  # the server has a reward= of its own
+
+
+def _nests_past(depth: int, value: object) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inner = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_nests_past(depth - 1, each) for each in inner)
+
+
+def _raise_if_failed(seen: Observation, kind: Kind) -> None:
+    if seen.metadata.get("status") == "error":
+        raise EpisodeFailed(kind, str(seen.metadata.get("error")))

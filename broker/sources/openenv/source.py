@@ -1,0 +1,131 @@
+"""Learns from a server's Task API what it serves, and starts episodes of the matching kind.
+
+Opening needs no free session, so a worker can join while other workers keep the server full.
+"""
+
+import contextlib
+import logging
+from typing import Any
+from urllib.parse import quote
+
+import orjson
+
+from broker.episodes import BrokerError, Catalog, EpisodeFailed, Kind, Task
+from broker.sources.openenv.bundle import BundleEpisode
+from broker.sources.openenv.connection import Connection
+from broker.sources.openenv.plain import COMBINERS, NoTools, PlainEpisode
+from broker.sources.protocol import Episode, Source, SourceFull
+from broker.sources.reward import Reward
+from broker.sources.rows import Row
+from broker.sources.upstream import Upstream
+
+logger = logging.getLogger(__name__)
+
+_BUNDLE_TASK_FIELDS = {"id", "name", "index", "prompt", "system_prompt", "agent"}
+_NO_TASK_API = (404, 405, 501)
+
+
+class OpenEnvSource(Source):
+    def __init__(self, url: str, reward: str = "") -> None:
+        self._upstream = Upstream(url)
+        self._reward = reward
+        self._combine = COMBINERS.get(reward, COMBINERS["sum"])
+        self._bundle_reward: Reward | None = None
+
+    async def open(self) -> Catalog:
+        try:
+            return await self._survey()
+        except EpisodeFailed as failed:
+            raise BrokerError(
+                f"no OpenEnv server answers: {failed.failure.reason} Start one, or fix the address. "
+                "A Gym resources server is written gym+http://HOST:PORT."
+            ) from failed
+        finally:
+            await self._upstream.close()
+
+    async def start(self, task: Task) -> Episode:
+        options = _reset_options(task)
+        connection = await Connection.dial(self._upstream)
+        try:
+            if self._bundle_reward is not None:
+                played = BundleEpisode(connection, self._bundle_reward)
+                await played.reset(task)
+                return played
+            plain = PlainEpisode(connection, self._combine)
+            await plain.reset(options)
+            return plain
+        except BaseException:
+            await connection.abandon()
+            raise
+
+    async def _survey(self) -> Catalog:
+        splits = await self._list_tasks()
+        listed = [(split, index, task) for split, tasks in splits.items() for index, task in enumerate(tasks)]
+        if listed and all(isinstance(task, dict) and task.keys() >= _BUNDLE_TASK_FIELDS for *_, task in listed):
+            self._bundle_reward = Reward.parse(self._reward)
+            return Catalog([_task(*each, id_field="name") for each in listed])
+
+        if self._reward and self._reward not in COMBINERS:
+            raise BrokerError(
+                f"{self._upstream.name} records no named scores, so --reward cannot be {self._reward!r}. "
+                f"It can be: {', '.join(COMBINERS)}."
+            )
+        if listed and all(isinstance(task, dict) and isinstance(task.get("prompt"), str) for *_, task in listed):
+            catalog = Catalog([_task(*each, id_field="id") for each in listed])
+        else:
+            catalog = Catalog(whole_rows=True)
+        await self._probe(catalog.tasks[0] if catalog.tasks else Task("", 0))
+        return catalog
+
+    async def _probe(self, task: Task) -> None:
+        """Refuses early what can never be played. Each start checks the same, so a probe may come to nothing."""
+        try:
+            connection = await Connection.dial(self._upstream)
+        except SourceFull:
+            return
+        try:
+            await PlainEpisode(connection, self._combine).reset(_reset_options(task))
+        except NoTools as failed:
+            raise BrokerError(f"{self._upstream.name} cannot be played: {failed.failure.reason}") from failed
+        except (SourceFull, EpisodeFailed) as error:  # a reset may need options that only a row has
+            logger.info("%s could not be probed: %s", self._upstream.name, error)
+        finally:
+            await connection.abandon()
+
+    async def _list_tasks(self) -> dict[str, list[Any]]:
+        """Each split's tasks, or nothing from a server that has no Task API."""
+        names = await self._ask("/list_environments")
+        if not names:
+            return {}
+        base = f"/{quote(names[0], safe='')}"
+        splits = {}
+        for split in await self._ask(f"{base}/splits") or ():
+            if (reply := await self._ask(f"{base}/tasks", orjson.dumps({"split": split["name"]}))) is None:
+                return {}
+            splits[split["name"]] = reply["tasks"]
+        return splits
+
+    async def _ask(self, path: str, body: bytes | None = None) -> Any:
+        reply = await self._upstream.request(path, body)
+        if reply.status in _NO_TASK_API:
+            return None
+        if reply.ok:
+            with contextlib.suppress(orjson.JSONDecodeError):
+                return orjson.loads(reply.body)
+        raise EpisodeFailed(Kind.DEPLOY_FAILED, f"{self._upstream.name}{path} answered {reply}.")
+
+
+def _task(split: str, index: int, listed: dict[str, Any], id_field: str) -> Task:
+    task_id = str(listed.get(id_field, ""))
+    # The Task API does not say which tasks share their tools, so each is a toolset of its own.
+    toolset = task_id or f"{split}[{index}]"
+    return Task(split, index, task_id, listed["prompt"] or "", listed.get("system_prompt") or "", toolset)
+
+
+def _reset_options(task: Task) -> dict[str, Any]:
+    if task.split and not task.row:
+        return {"split": task.split, "index": task.index}
+    options = Row.parse(task.row).data.get("reset", {})
+    if not isinstance(options, dict):
+        raise EpisodeFailed(Kind.BAD_ROW, 'the row\'s "reset" must be an object of arguments for the reset.')
+    return options

@@ -1,0 +1,46 @@
+"""A whole row, as a source with no tasks of its own reads it: a legacy row, or Gym's typed seed request."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import orjson
+
+from broker.episodes import EpisodeFailed, Kind, Tool
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    raw: bytes
+    fields: dict[str, Any]
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        try:
+            fields = orjson.loads(raw or b"{}")
+        except orjson.JSONDecodeError as error:
+            raise EpisodeFailed(Kind.BAD_ROW, f"the row is not valid JSON: {error}") from None
+        if not isinstance(fields, dict):
+            raise EpisodeFailed(Kind.BAD_ROW, "the row must be a JSON object.")
+        return cls(raw or b"{}", fields)
+
+    @property
+    def typed(self) -> bool:
+        return {"resources_session_id", "episode_id"} <= self.fields.keys() and isinstance(
+            self.fields.get("task_data"), dict
+        )
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """The task's own fields, in either flow."""
+        return self.fields["task_data"] if self.typed else self.fields
+
+    @property
+    def tools(self) -> list[Tool]:
+        """The function tools that the row shows the model."""
+        params = self.data.get("responses_create_params")
+        shown = params.get("tools") if isinstance(params, dict) else None
+        return [
+            Tool(tool["name"], tool.get("description") or "", tool.get("parameters") or {"type": "object"})
+            for tool in (shown if isinstance(shown, list) else ())
+            if isinstance(tool, dict) and isinstance(tool.get("name"), str)
+        ]

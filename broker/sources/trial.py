@@ -1,0 +1,171 @@
+"""`episode-broker check`: plays one task twice, and says what happened or what is wrong.
+
+Whatever the source does ends in a report, and whatever was opened is closed.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from broker.episodes import BrokerError, Catalog, EpisodeFailed, Output, Task, TaskIndex, Tool, Verdict
+from broker.sources import script
+from broker.sources.compliance import catalog_problem, tools_problem, verdict_problem
+from broker.sources.protocol import Source, SourceFull
+from broker.sources.script import Call
+
+T = TypeVar("T")
+
+
+@dataclass
+class Play:
+    tools: Sequence[Tool] | None = None
+    calls: list[tuple[Call, Output]] = field(default_factory=list)
+    verdict: Verdict | None = None
+
+
+@dataclass
+class Report:
+    catalog: Catalog | None = None
+    task: Task | None = None
+    plays: list[Play] = field(default_factory=list)
+    timings: dict[str, list[float]] = field(default_factory=dict)
+    """Seconds for each `open`, `deploy`, `call`, `score` and `close`."""
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """The task was played and scored. A source need not be deterministic."""
+        return not self.problems
+
+    def lines(self) -> list[str]:
+        rows: list[tuple[str, str]] = []
+        if self.catalog is not None:
+            splits = [f"{name} ({len(tasks)})" for name, tasks in TaskIndex(self.catalog).splits.items()]
+            rows.append(("splits", ", ".join(splits) or ("none: each row is its own task" * self.catalog.whole_rows)))
+        if self.task is not None and self.task.split:
+            rows.append(("task", f"{self.task.split}[{self.task.index}] {self.task.task_id}"))
+        if self.plays:
+            rows += _described(self.plays[0])
+        if self.timings:
+            means = [f"{step} {1000 * sum(each) / len(each):,.1f} ms" for step, each in self.timings.items()]
+            rows.append(("timings", ", ".join(means)))
+        if len(self.plays) == 2 and self.plays[1].verdict is not None:
+            rows.append(("replay", _determinism(*self.plays)))
+        rows += [("problem", problem) for problem in self.problems]
+        return [f"{label:<8} {' '.join(text.split())}" for label, text in rows]
+
+
+class _Stopped(Exception):
+    """The trial cannot go on. The report says why."""
+
+
+async def trial(source: Source, *, split: str = "", index: int = 0, row: bytes = b"", timeout: float) -> Report:
+    """Opens `source`, plays one task twice with made-up arguments, and closes it. Each step has `timeout` seconds."""
+    run = _Trial(source, timeout)
+    try:
+        catalog = run.report.catalog = await run.step("open", source.open())
+        try:
+            run.refuse(catalog_problem(catalog))
+            task = run.report.task = script.choose_task(catalog, split, index, row)
+            await run.play(catalog, task)
+            await run.play(catalog, task)
+        except BrokerError as error:
+            run.refuse(str(error))
+        finally:
+            await run.step("shutdown", source.close(), timed=False)
+    except _Stopped:
+        if run.report.task is not None and run.report.task.row and not row:
+            run.report.problems.append("an empty row was played. Give a real one with --rows FILE.")
+    return run.report
+
+
+class _Trial:
+    def __init__(self, source: Source, timeout: float) -> None:
+        self.report = Report()
+        self._source = source
+        self._timeout = timeout
+
+    async def play(self, catalog: Catalog, task: Task) -> None:
+        play = Play()
+        self.report.plays.append(play)
+        episode = await self.step("deploy", self._source.start(task))
+        try:
+            play.tools = episode.tools
+            self.refuse(tools_problem(episode))
+            for call in script.example_calls(self.report.plays[0].tools or ()):
+                play.calls.append((call, await self.step("call", script.send(episode, call, catalog))))
+            play.verdict = await self.step("score", episode.score(script.answer(task, play.calls)))
+        finally:
+            await self.step("close", episode.close())
+        self.refuse(verdict_problem(play.verdict))
+        if failure := play.verdict.failure:
+            self.refuse(f"the episode was masked ({failure.kind}): {failure.reason}")
+
+    async def step(self, name: str, operation: Awaitable[T], *, timed: bool = True) -> T:
+        began = time.perf_counter()
+        try:
+            async with asyncio.timeout(self._timeout) as clock:
+                result = await operation
+        except Exception as error:
+            self.report.problems.append(
+                f"{name} took over {self._timeout:g} s." if clock.expired() else _explained(name, error)
+            )
+            raise _Stopped from error
+        if timed:
+            self.report.timings.setdefault(name, []).append(time.perf_counter() - began)
+        return result
+
+    def refuse(self, problem: str) -> None:
+        if problem:
+            self.report.problems.append(problem)
+            raise _Stopped
+
+
+def _explained(step: str, error: Exception) -> str:
+    match error:
+        case BrokerError():
+            return str(error)
+        case EpisodeFailed(failure=failure):
+            return f"{step} failed ({failure.kind}): {failure.reason}"
+        case SourceFull():
+            return "the source has no room for an episode just now. Try again when it is less busy."
+    return f"{step} raised {type(error).__name__}: {error}"
+
+
+def _described(play: Play) -> list[tuple[str, str]]:
+    rows = []
+    if play.tools is not None:
+        rows.append(("tools", ", ".join(tool.name for tool in play.tools) or "none"))
+    for (name, arguments), output in play.calls:
+        text = output.text if len(output.text) <= 80 else f"{output.text[:77]}..."
+        rows.append(("call", f"{name} {arguments.decode()} -> {'error: ' * output.is_error}{text}"))
+    if play.verdict is not None and play.verdict.failure is None:
+        text = f"reward {play.verdict.reward:g}"
+        for label, numbers in (("components", play.verdict.components), ("scores", play.verdict.scores)):
+            if numbers:
+                text += f"; {label} {', '.join(f'{name}={number:g}' for name, number in numbers.items())}"
+        rows.append(("verdict", text))
+    return rows
+
+
+def _determinism(first: Play, second: Play) -> str:
+    differences = [
+        f"the output of {call[0]}"
+        for (call, mine), (_, theirs) in zip(first.calls, second.calls, strict=True)
+        if mine != theirs
+    ]
+    if first.tools != second.tools:
+        differences.append("the tools")
+    if first.verdict and second.verdict and first.verdict.reward != second.verdict.reward:
+        differences.append("the reward")
+    if differences:
+        return (
+            f"not deterministic: two plays of the same calls differed in {', '.join(differences)}. Leave --replay off."
+        )
+    answered = sum(not output.is_error for _, output in first.calls)
+    return (
+        f"looks deterministic: two plays agreed on the reward and on {len(first.calls)} call(s), {answered} without "
+        "error. That is one task with made-up arguments, so it is a hint and no proof."
+    )

@@ -1,0 +1,94 @@
+"""An upstream: someone else's server, which a source forwards to over HTTP.
+
+A POST is sent once and never again, no redirect is followed, and no message shows a password from the URL.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from http.cookies import SimpleCookie
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from broker.episodes import MAX_BODY_BYTES, MIB, BrokerError, EpisodeFailed, Kind
+
+CONNECT_SECONDS = 10
+# A request sent just as the server drops an idle connection is lost, and may not be sent again. So we drop it first,
+# well inside the 5 s that uvicorn allows by default.
+KEEP_ALIVE_SECONDS = 2
+# How long a start that failed or was cancelled waits for the server to let go. The worker's timeout has fired by then.
+RELEASE_SECONDS = 30
+
+
+class Refused(EpisodeFailed):
+    """Nothing listens at the address, so whatever the server held in memory is gone."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    status: int
+    media_type: str
+    cookies: SimpleCookie
+    body: bytes
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    def __str__(self) -> str:
+        return f"HTTP {self.status}: {' '.join(self.body[:500].decode(errors='replace').split())}"
+
+
+class Upstream:
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url.strip())
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid or parts.query or parts.fragment:
+            shown = url.rpartition("@")[2].partition("?")[0]
+            raise BrokerError(f'"{shown}" is not a server\'s address. Write it as http://HOST:PORT.')
+        self.url = parts.geturl().rstrip("/")
+        self.name = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl().rstrip("/")
+        self._client: aiohttp.ClientSession | None = None
+
+    async def request(
+        self,
+        path: str,
+        body: bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+        limit: int = MAX_BODY_BYTES,
+    ) -> Reply:
+        """Posts `body` as JSON, or gets `path` if there is none. A broken connection is `Kind.LOST`."""
+        if self._client is None:
+            self._client = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
+                cookie_jar=aiohttp.DummyCookieJar(),  # cookies belong to episodes
+                timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+                headers={"Content-Type": "application/json"},
+            )
+        try:
+            async with self._client.request(
+                "GET" if body is None else "POST",
+                self.url + path,
+                data=None if body is None else aiohttp.BytesPayload(body, content_type="application/json"),
+                headers=headers,
+                allow_redirects=False,
+            ) as response:
+                received = bytearray()
+                async for chunk in response.content.iter_any():
+                    received += chunk
+                    if len(received) > limit:
+                        raise EpisodeFailed(Kind.TOO_LARGE, f"{self.name}{path} answered with over {limit // MIB} MiB.")
+                media_type = response.headers.get("Content-Type", "")
+                return Reply(response.status, media_type, response.cookies, bytes(received))
+        except aiohttp.ClientError as error:
+            if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, ConnectionRefusedError):
+                raise Refused(Kind.LOST, f"nothing listens at {self.name}.") from error
+            cause = " ".join(str(error).replace(self.url, self.name).split()) or type(error).__name__
+            raise EpisodeFailed(Kind.LOST, f"the connection to {self.name} failed: {cause.rstrip('.')}.") from error
+
+    async def close(self) -> None:
+        if self._client is not None:
+            await self._client.close()

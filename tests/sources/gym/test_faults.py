@@ -1,0 +1,216 @@
+"""The Gym source against servers that answer as each test tells them to."""
+
+import asyncio
+import contextlib
+
+import orjson
+import pytest
+from aiohttp import web
+
+from broker.episodes import MAX_OUTPUT_BYTES, Answer, BrokerError, EpisodeFailed, Kind, Task
+from broker.sources import SourceFull
+from broker.sources.gym import GymSource
+from tests.upstreams import free_port
+
+LEGACY = Task("", 0, row=b'{ "question":  1 }')
+EPISODE_ID = {"rollout_id": "r", "attempt": 0}
+TYPED = Task("", 0, row=orjson.dumps({"resources_session_id": "s", "episode_id": EPISODE_ID, "task_data": {}}))
+
+
+class Scripted:
+    def __init__(self):
+        self.routes = {}
+        self.posts = []
+
+    def answers(self, path, **response):
+        async def handle(request):
+            return web.Response(**response)
+
+        self.routes[path] = handle
+
+    def bodies(self, path):
+        return [body for each, body, _ in self.posts if each == path]
+
+    async def handle(self, request):
+        if request.method == "POST":
+            self.posts.append((request.path, await request.read(), dict(request.cookies)))
+        return await self.routes[request.path](request) if request.path in self.routes else web.json_response({})
+
+
+@pytest.fixture
+async def stack():
+    async with contextlib.AsyncExitStack() as stack:
+        yield stack
+
+
+async def serve(stack):
+    server = Scripted()
+    runner = web.ServerRunner(web.Server(server.handle, handler_cancellation=True))
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    server.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+    return server
+
+
+async def open_source(stack, *urls):
+    source = GymSource("gym+" + ",".join(urls))
+    await source.open()
+    stack.push_async_callback(source.close)
+    return source
+
+
+@pytest.fixture
+async def server(stack):
+    return await serve(stack)
+
+
+@pytest.fixture
+async def source(stack, server):
+    return await open_source(stack, server.url)
+
+
+async def failure_of(operation):
+    with pytest.raises(EpisodeFailed) as raised:
+        await operation
+    return raised.value.failure
+
+
+async def test_rows_arguments_statuses_and_content_types_pass_through_whole(server, source):
+    server.answers("/tool", status=500, body=b"ValueError('no')", content_type="text/x-odd")
+    output = await (await source.start(LEGACY)).call("tool", b"[ not json")
+    assert [body for _, body, _ in server.posts] == [LEGACY.row, b"[ not json"]
+    assert (output.text, output.status, output.is_error) == ("ValueError('no')", 500, True)
+    assert output.media_type == "text/x-odd"
+
+
+async def test_each_episode_keeps_its_own_cookies_and_adopts_new_ones(server, source):
+    server.answers("/seed_session", headers={"Set-Cookie": "session=a/b+c==.sig; path=/; httponly"})
+    first = await source.start(LEGACY)
+    server.answers("/seed_session", headers={"Set-Cookie": "session=second"})
+    second = await source.start(LEGACY)
+    server.answers("/tool", headers={"Set-Cookie": "more=1"})
+    for episode in (first, first, second):
+        await episode.call("tool", b"{}")
+    assert [cookies for *_, cookies in server.posts] == [
+        {},
+        {},
+        {"session": "a/b+c==.sig"},
+        {"session": "a/b+c==.sig", "more": "1"},
+        {"session": "second"},
+    ]
+
+
+@pytest.mark.parametrize(
+    "name", ["verify", "seed_session", "close_session", "mcp", "verify/", "./verify", "verify?", ""]
+)
+async def test_a_tool_name_never_reaches_a_reserved_route(server, source, name):
+    assert (await (await source.start(LEGACY)).call(name, b"{}")).is_error
+    assert [path for path, *_ in server.posts] == ["/seed_session"]
+
+
+async def test_a_redirect_is_not_followed(server, source):
+    server.answers("/tool", status=307, headers={"Location": "/verify"})
+    assert (await (await source.start(LEGACY)).call("tool", b"{}")).status == 307
+    assert not server.bodies("/verify")
+
+
+async def test_a_call_whose_connection_drops_is_lost_and_not_sent_again(server, source):
+    async def hang_up(request):
+        request.transport.abort()
+        return web.Response()
+
+    server.routes["/tool"] = hang_up
+    assert (await failure_of((await source.start(LEGACY)).call("tool", b"{}"))).kind == Kind.LOST
+    assert len(server.bodies("/tool")) == 1
+
+
+@pytest.mark.parametrize("status", [502, 503, 504])
+async def test_a_gateways_status_never_reaches_the_model(server, source, status):
+    server.answers("/tool", status=status)
+    assert (await failure_of((await source.start(LEGACY)).call("tool", b"{}"))).kind == Kind.LOST
+
+
+async def test_an_oversized_output_is_masked(server, source):
+    server.answers("/tool", body=bytes(MAX_OUTPUT_BYTES + 1))
+    assert (await failure_of((await source.start(LEGACY)).call("tool", b"{}"))).kind == Kind.TOO_LARGE
+
+
+async def test_a_verify_that_fails_is_masked_with_the_servers_words(server, source):
+    server.answers("/verify", status=500, text="KeyError('answer')")
+    failure = (await (await source.start(LEGACY)).score(Answer(request=b"{}"))).failure
+    assert failure.kind == Kind.SCORING_FAILED
+    assert "KeyError('answer')" in failure.reason
+
+
+@pytest.mark.parametrize("status", [429, 503])
+async def test_a_busy_server_makes_the_episode_wait(server, source, status):
+    server.answers("/seed_session", status=status)
+    with pytest.raises(SourceFull):
+        await source.start(TYPED)
+    assert not server.bodies("/close_session")
+
+
+async def test_each_start_of_a_typed_seed_opens_and_closes_a_session_of_its_own(server, source):
+    for task in (TYPED, TYPED, LEGACY):
+        await (await source.start(task)).close()
+    ids = [orjson.loads(body)["resources_session_id"] for body in server.bodies("/seed_session")[:2]]
+    assert ids[0] != ids[1]
+    closed = [orjson.loads(body) for body in server.bodies("/close_session")]
+    assert closed == [{"resources_session_id": each, "episode_id": EPISODE_ID} for each in ids]
+
+
+async def test_a_cancelled_typed_seed_is_closed(server, source):
+    arrived = asyncio.Event()
+
+    async def never(request):
+        arrived.set()
+        await asyncio.Future()
+
+    server.routes["/seed_session"] = never
+    starting = asyncio.create_task(source.start(TYPED))
+    await arrived.wait()
+    starting.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await starting
+    assert len(server.bodies("/close_session")) == 1
+
+
+async def test_episodes_go_to_the_least_loaded_replica_and_stay_there(stack):
+    one, other = await serve(stack), await serve(stack)
+    one.answers("/where", text="one")
+    other.answers("/where", text="other")
+    source = await open_source(stack, one.url, f"gym+{other.url}")
+
+    async def where(episodes):
+        return [(await episode.call("where", b"")).text for episode in episodes]
+
+    episodes = await asyncio.gather(*(source.start(LEGACY) for _ in range(4)))
+    assert await where(episodes * 2) == ["one", "other"] * 4
+    await episodes[1].close()
+    assert await where([await source.start(LEGACY)]) == ["other"]
+
+
+async def test_replicas_that_are_unreachable_or_full_are_passed_over(stack):
+    full, free = await serve(stack), await serve(stack)
+    full.answers("/seed_session", status=429)
+    source = await open_source(stack, f"http://127.0.0.1:{free_port()}", full.url, free.url)
+    for _ in range(3):
+        await source.start(LEGACY)
+    assert len(free.bodies("/seed_session")) == 3
+    free.answers("/seed_session", status=502)
+    with pytest.raises(SourceFull):
+        await source.start(LEGACY)
+
+
+async def test_an_absent_server_is_named_without_its_password():
+    port = free_port()
+    with pytest.raises(BrokerError, match=f"nothing listens at http://127.0.0.1:{port}") as raised:
+        await GymSource(f"gym+http://user:hunter2@127.0.0.1:{port}").open()
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("address", ["gym+http://", "gym+http://127.0.0.1:port", "gym+http://127.0.0.1:1,"])
+def test_a_malformed_address_is_refused(address):
+    with pytest.raises(BrokerError, match="http://HOST:PORT"):
+        GymSource(address)

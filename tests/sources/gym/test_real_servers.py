@@ -1,0 +1,175 @@
+"""The Gym source against resources servers from Gym's wheel."""
+
+import asyncio
+import contextlib
+
+import aiohttp
+import orjson
+import pytest
+
+from broker.episodes import Answer, EpisodeFailed, Kind, Task
+from broker.sources import script
+from broker.sources.compliance import CHECKS, run_check
+from broker.sources.gym import GymSource
+from broker.sources.trial import trial
+from tests.upstreams import gym_data, gym_server
+
+COUNTER, WEATHER = "example_session_state_mgmt", "example_mcp_weather"
+SERVERS = {
+    COUNTER: {},
+    WEATHER: {"expose_tools_over_mcp": True},
+    "example_multi_step": {},
+    "example_tool_call_multireward": {},
+    "example_single_tool_call": {},
+}
+
+
+@pytest.fixture(scope="module")
+def servers():
+    with contextlib.ExitStack() as stack:
+        yield {name: stack.enter_context(gym_server(name, **settings)) for name, settings in SERVERS.items()}
+
+
+@contextlib.asynccontextmanager
+async def opened(server):
+    source = GymSource(f"gym+{server.url}")
+    await source.open()
+    try:
+        yield source
+    finally:
+        await source.close()
+
+
+def task_of(row):
+    return Task("", 0, row=orjson.dumps(row))
+
+
+def rollouts(name):
+    """Each recorded response with its row. A recording leaves out the row's answer key, so they pair by prompt."""
+
+    def prompt(row):
+        return [item.get("content") for item in row["responses_create_params"]["input"]]
+
+    rows = gym_data(name)
+    for recorded in gym_data(name, "example_rollouts.jsonl"):
+        row = next(row for row in rows if prompt(row) == prompt(recorded))
+        calls = [item for item in recorded["response"]["output"] if item["type"] == "function_call"]
+        yield row, [(call["name"], call["arguments"].encode()) for call in calls], recorded["response"]
+
+
+async def replay(url, row, calls, response):
+    """Plays a rollout as Gym's agent would, against any server with Gym's routes."""
+    jar = aiohttp.CookieJar(unsafe=True, quote_cookie=False)
+    async with aiohttp.ClientSession(url, cookie_jar=jar, headers={"Content-Type": "application/json"}) as client:
+        async with client.post("/seed_session", json=row) as seeded:
+            seeded.raise_for_status()
+        outputs = []
+        for name, arguments in calls:
+            async with client.post(f"/{name}", data=arguments) as reply:
+                outputs.append((reply.status, await reply.text()))
+        async with client.post("/verify", json=row | {"response": response}) as verified:
+            verified.raise_for_status()
+            return outputs, await verified.json()
+
+
+async def replay_through(source, row, calls, response):
+    request = row | {"response": response}
+    episode = await source.start(task_of(row))
+    outputs = [await episode.call(*call) for call in calls]
+    verdict = await episode.score(Answer(request=orjson.dumps(request)))
+    await episode.close()
+    assert verdict.failure is None
+    components = {"reward_components": verdict.components} if verdict.components else {}
+    reply = request | orjson.loads(verdict.extra) | components | {"reward": verdict.reward}
+    return [(output.status or 200, output.text) for output in outputs], reply
+
+
+@pytest.mark.parametrize("name", SERVERS)
+async def test_recorded_rollouts_give_the_same_outputs_and_verify_reply_as_played_directly(servers, name):
+    rewards = []
+    async with opened(servers[name]) as source:
+        for rollout in rollouts(name):
+            direct_outputs, direct = await replay(servers[name].url, *rollout)
+            outputs, reply = await replay_through(source, *rollout)
+            assert outputs == direct_outputs
+            assert {key: reply[key] for key in direct} == direct
+            rewards.append(reply["reward"])
+    assert len(rewards) == 5
+    assert max(rewards) > 0
+
+
+async def test_a_policys_mistakes_read_as_they_do_when_played_directly(servers):
+    name = COUNTER
+    row, calls, response = next(rollouts(name))
+    tool = calls[0][0]
+    mistakes = [("no_such_tool", b"{}"), (tool, b"{}"), (tool, b"[1]"), (tool, b""), (tool, b'{"count": "x"}')]
+    direct, _ = await replay(servers[name].url, row, mistakes, response)
+    async with opened(servers[name]) as source:
+        outputs, _ = await replay_through(source, row, mistakes, response)
+    assert outputs == direct
+    assert all(status >= 400 for status, _ in outputs)
+
+
+async def test_tools_that_the_row_does_not_show_are_listed_and_called_over_mcp(servers):
+    async with opened(servers[WEATHER]) as source:
+        episode = await source.start(task_of(gym_data(WEATHER)[0]))
+        [tool] = episode.tools
+        assert (tool.name, tool.parameters["required"]) == ("get_weather", ["city"])
+        assert (await episode.call("get_weather", b'{"town": 1}')).is_error
+        assert "Unknown tool" in (await episode.call("get_rain", b"{}")).text
+        await episode.close()
+
+
+async def test_a_typed_seed_can_be_played_again_after_its_close(servers):
+    name = "example_multi_step"
+    row, calls, response = next(rollouts(name))
+    seed = {
+        "resources_session_id": "session",
+        "episode_id": {"rollout_id": "r0", "attempt": 0},
+        "task_id": {"taskset": "set", "task_id": "0"},
+        "task_data": {key: value for key, value in row.items() if key != "responses_create_params"},
+    }
+    async with opened(servers[name]) as source:
+        for _ in range(2):
+            episode = await source.start(task_of(seed))
+            assert (await episode.call(*calls[0])).status == 200
+            verdict = await episode.score(Answer(request=orjson.dumps(row | {"response": response})))
+            await episode.close()
+            assert (verdict.reward, verdict.failure) == (1, None)
+
+
+async def test_a_row_that_the_server_rejects_is_a_bad_row_with_its_reason(servers):
+    async with opened(servers[COUNTER]) as source:
+        with pytest.raises(EpisodeFailed, match="initial_count") as raised:
+            await source.start(task_of({}))
+    assert raised.value.failure.kind == Kind.BAD_ROW
+
+
+async def test_an_idle_episode_is_lost_when_its_server_restarts_and_never_scored_on_forgotten_state(servers):
+    server, task = servers[COUNTER], task_of(gym_data(COUNTER)[0])
+    async with opened(server) as source:
+        episode = await source.start(task)
+        await episode.call("increment_counter", b'{"count": 1}')
+        server.kill()
+        server.start()
+        await asyncio.to_thread(lambda: server.url)
+        with pytest.raises(EpisodeFailed, match="went down") as raised:
+            await episode.score(script.answer(task))
+        assert raised.value.failure.kind == Kind.LOST
+        await episode.close()
+
+        fresh = await source.start(task)
+        assert (await fresh.call("get_counter_value", b"{}")).status == 200
+        await fresh.close()
+
+
+@pytest.mark.parametrize("name", [COUNTER, WEATHER])
+@pytest.mark.parametrize("check", CHECKS)
+async def test_the_source_is_compliant(servers, name, check):
+    await run_check(check, GymSource(f"gym+{servers[name].url}"), row=orjson.dumps(gym_data(name)[0]))
+
+
+async def test_a_trial_scores_a_row_and_without_one_asks_for_it(servers):
+    address = f"gym+{servers[COUNTER].url}"
+    assert (await trial(GymSource(address), row=orjson.dumps(gym_data(COUNTER)[0]), timeout=60)).ok
+    assert "--rows FILE" in (await trial(GymSource(address), timeout=60)).lines()[-1]

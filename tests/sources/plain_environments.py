@@ -1,0 +1,110 @@
+"""Environments built with OpenEnv's own `create_app`, served by one process under a path each."""
+
+import sys
+import time
+
+import uvicorn
+from fastapi import FastAPI
+from fastmcp import FastMCP
+from openenv.core.env_server.http_server import create_app
+from openenv.core.env_server.interfaces import Environment
+from openenv.core.env_server.mcp_environment import MCPEnvironment
+from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
+from openenv.core.env_server.types import Action, Observation, State
+
+open_sessions = set()
+
+
+class Counter(MCPEnvironment):
+    """Count up to a target. Each `add` earns a quarter, and reaching the target earns 1 and ends the episode."""
+
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    state = State()
+
+    def __init__(self):
+        tools = FastMCP("counter")
+
+        @tools.tool
+        def add(amount: int) -> str:
+            """Adds to the count."""
+            if amount < 0:
+                raise ValueError("the count only goes up")
+            self.count += amount
+            return f"count is {self.count}"
+
+        super().__init__(tools)
+
+    def reset(self, target=10, broken=False, **_):
+        if broken:
+            raise RuntimeError("the counter is jammed")
+        open_sessions.add(id(self))
+        self.count, self.target = 0, target
+        return Observation(reward=0)
+
+    async def step_async(self, action, timeout_s=None):
+        if not isinstance(action, CallToolAction):
+            return await super().step_async(action)
+        if action.arguments.get("amount") == 666:
+            raise RuntimeError("the counter caught fire")
+        seen = await super().step_async(action, timeout_s=0 if action.arguments.get("amount") == 999 else None)
+        if seen.error is None:
+            seen.done = self.count == self.target
+            seen.reward = 1 if seen.done else 0.25
+        return seen
+
+    def _step_impl(self, action, **_):
+        raise NotImplementedError
+
+    def close(self):
+        if id(self) in open_sessions:
+            time.sleep(0.05)  # a teardown slow enough that a client which does not wait for it is caught
+            open_sessions.discard(id(self))
+
+
+class ListedCounter(Counter):
+    def list_splits(self):
+        return ["train"]
+
+    def list_tasks(self, split):
+        return [{"id": f"to-{target}", "prompt": f"Count to {target}."} for target in (3, 4)]
+
+    def reset(self, split, index):
+        return super().reset(target=3 + index)
+
+
+class Unrewarded(Counter):
+    def reset(self, **_):
+        super().reset()
+        return Observation()
+
+    async def step_async(self, action, timeout_s=None):
+        return await MCPEnvironment.step_async(self, action)
+
+
+class Move(Action):
+    square: int
+
+
+class Board(Environment):
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    state = State()
+
+    def reset(self, **_):
+        return Observation()
+
+    def step(self, action, **_):
+        return Observation(reward=1, done=True)
+
+
+if __name__ == "__main__":
+    app = FastAPI()
+    app.get("/open_sessions")(lambda: len(open_sessions))
+    for path, environment, capacity in [
+        ("/counter", Counter, 64),
+        ("/single", Counter, 1),
+        ("/listed", ListedCounter, 8),
+        ("/unrewarded", Unrewarded, 8),
+    ]:
+        app.mount(path, create_app(environment, CallToolAction, CallToolObservation, max_concurrent_envs=capacity))
+    app.mount("/board", create_app(Board, Move, Observation))
+    uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]), log_level="warning")
