@@ -8,17 +8,18 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from typing import Any
+from typing import Any, cast
 
 import httpx
 from agent_env.providers.sandbox_providers.sandbox_provider import sandbox_request_headers_for_url
 from agent_env.task import EpisodeSpec, Task
-from agent_env.task.episode import Turn
+from agent_env.task.episode import Episode, Turn
 from agent_env.task_step.context import TaskStepContext
 from agent_env.task_step.task_step import TaskStep
 from agent_env.task_step.task_steps.prompt_agent import PromptAgentTaskStep
 from agent_env.task_step.task_steps.teardown_sandboxes import TORN_DOWN_KEY
-from agentenv_protocol import ToolSession, ToolSessionError
+from agent_env.task_step.task_steps.verifiers.env_outcome_verifier import EnvOutcomeVerifierTaskStep
+from agentenv_protocol import ToolSession, ToolSessionError  # type: ignore[import-untyped]
 
 from broker.episodes import EpisodeFailed, Kind
 from broker.sources.agentenv import records
@@ -54,7 +55,8 @@ class _Prompt(PromptAgentTaskStep):
         held = await self.run.hold_polls(self.agent_name)
         # The interval also paces a simulated user's polls and a live trajectory's, and those are not held.
         quick = held and self.max_conversation_turns == 1 and not self.live_trajectory
-        self.poll_interval_seconds = _HELD_POLL_SECONDS if quick else _UNHELD_POLL_SECONDS
+        interval = _HELD_POLL_SECONDS if quick else _UNHELD_POLL_SECONDS
+        self.poll_interval_seconds = interval  # type: ignore[assignment]  # it is only ever slept for
         self.timeout_seconds = NO_DEADLINE_SECONDS
         self.trajectory_output_prefix = self.trajectory_output_prefix or records.trajectory_prefix(context)
         return await super().execute(context)
@@ -75,8 +77,10 @@ class Run:
         steps = [_Hook("first", self._watch), *map(self._played, self._task.steps), _Hook("last", self.check_alive)]
         spec = EpisodeSpec.from_task(Task(id=self._task.id, version=self._task.version, steps=steps))
         await self._held.enter_async_context(self._sandboxes.swept())
-        self._episode = await spec.start(sandbox=sandbox)
-        self._held.push_async_callback(self._tear_down)
+        # Starting takes a moment, and if it were cancelled we would never learn which run's records to remove.
+        starting = asyncio.create_task(spec.start(sandbox=sandbox))
+        self._held.push_async_callback(self._tear_down, starting)
+        self._episode = await asyncio.shield(starting)
 
     async def next_turn(self) -> Turn | None:
         """The next turn, or None once the run has been scored and torn down."""
@@ -109,7 +113,7 @@ class Run:
         """Raises `Kind.LOST` unless every environment that the model or a verifier uses lists its tools."""
         context = context or self._context
         used = {env for step in self._task.steps for env in getattr(step, "env_ids", None) or ()}
-        used |= {step.env_id for step in self._task.steps if step.type == "env_outcome_verifier"}
+        used |= {step.env_id for step in self._task.steps if isinstance(step, EnvOutcomeVerifierTaskStep)}
         torn_down = context.metadata.get(TORN_DOWN_KEY) or ()
         for env in context.deployed_envs:
             if env.env_id in used and env.mcp_url and getattr(env, "sandbox_id", None) not in torn_down:
@@ -124,7 +128,7 @@ class Run:
     async def hold_polls(self, agent_name: str) -> bool:
         """Sends AgentEnv's polls of the played agent through the relay, unless the agent is in a sandbox."""
         for agent in self._context.deployed_agents:
-            if agent.agent_name == agent_name and not agent.sandbox_id and not self._relayed:
+            if agent.agent_name == agent_name and agent.a2a_url and not (agent.sandbox_id or self._relayed):
                 self._relayed = True
                 agent.a2a_url = await self._held.enter_async_context(self._relay.route(agent.a2a_url, self._turn_over))
         return self._relayed
@@ -142,9 +146,10 @@ class Run:
             await asyncio.wait([closing])
             raise
 
-    async def _tear_down(self) -> None:
-        await self._episode.abandon("the episode was closed")
-        await asyncio.to_thread(records.prune, self._episode.id, self._context)
+    async def _tear_down(self, starting: Awaitable[Episode]) -> None:
+        episode = await starting
+        await episode.abandon("the episode was closed")
+        await asyncio.to_thread(records.prune, episode.id, self._context)
 
     async def _watch(self, context: TaskStepContext) -> None:
         self._context = context
@@ -152,7 +157,7 @@ class Run:
     def _played(self, step: TaskStep) -> TaskStep:
         if type(step) is not PromptAgentTaskStep:
             return step
-        prompt = _Prompt.from_dict(step.to_dict())
+        prompt = cast(_Prompt, _Prompt.from_dict(step.to_dict()))
         prompt.run = self
         return prompt
 
@@ -170,11 +175,10 @@ class Run:
 
 
 def _unsound(verification: dict[str, Any]) -> bool:
-    """AgentEnv scores a verifier that returned None as 0, and clamps a weighted average with a NaN in it to 1."""
-    rows = verification.get("results", ())
-    return rows is None or any(
+    """AgentEnv clamps a weighted average with a NaN in it to 1."""
+    return any(
         isinstance(value, float) and not math.isfinite(value)
-        for row in rows
+        for row in verification.get("results") or ()
         if isinstance(row, dict)
         for value in (row.get("score"), row.get("weight"))
     )
