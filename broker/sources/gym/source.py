@@ -23,10 +23,12 @@ class GymSource(Source):
         self._watchers: list[asyncio.Task[None]] = []
 
     async def open(self) -> Catalog:
-        problems = await asyncio.gather(*map(_probe, self._replicas))
-        if all(problems):
+        try:
+            if all(problems := await asyncio.gather(*map(_probe, self._replicas))):
+                raise BrokerError(f"no Gym server answers: {' '.join(problems)} Start one, or fix the address.")
+        except BaseException:
             await self.close()
-            raise BrokerError(f"no Gym resources server answers: {' '.join(problems)} Start one, or fix the address.")
+            raise
         self._watchers = [asyncio.create_task(_watch(replica)) for replica in self._replicas]
         return Catalog(whole_rows=True, any_tool=True)
 
