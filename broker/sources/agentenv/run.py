@@ -117,7 +117,9 @@ class Run:
         torn_down = context.metadata.get(TORN_DOWN_KEY) or ()
         for env in context.deployed_envs:
             if env.env_id in used and env.mcp_url and getattr(env, "sandbox_id", None) not in torn_down:
-                headers = sandbox_request_headers_for_url(env.mcp_url)
+                # The look-up costs as much as the probe itself, and only a remote sandbox asks for headers.
+                local = env.mcp_url.startswith("http://127.0.0.1:")
+                headers = None if local else sandbox_request_headers_for_url(env.mcp_url)
                 try:
                     async with ToolSession(mcp_url=env.mcp_url, headers=headers, timeout=_PROBE_SECONDS) as session:
                         await session.list_tools()

@@ -43,6 +43,8 @@ def configure(folder: Path, scratch: Path, sandboxes: Path) -> None:
     logging.getLogger("a2a.server.apps.jsonrpc.jsonrpc_app").addFilter(
         lambda record: not record.getMessage().startswith("Deprecated agent card endpoint")
     )
+    # Each new proxy resets uvicorn's log level for a moment, in which the others announce themselves.
+    logging.getLogger("uvicorn.error").addFilter(lambda record: record.levelno >= logging.WARNING)
 
 
 def _move_state(home: Path) -> None:
