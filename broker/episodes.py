@@ -5,7 +5,7 @@ environment's end the episode with a `Failure`, and a verdict with a failure is 
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Self
@@ -86,6 +86,16 @@ class Task:
     row: bytes = b""
     """The row as JSON. Only a source whose catalog sets `whole_rows` is given it."""
 
+    @classmethod
+    def named_by(cls, row: Mapping[str, Any], whole: bytes = b"") -> Self:
+        """A row that names no task gives one without a split, which only a source of whole rows will take."""
+        split, index, task_id = row.get("split"), row.get("index"), row.get("task_id")
+        # A spreadsheet or a data frame may have turned the index into "3" or 3.0.
+        digits = str(index).strip().removesuffix(".0") if isinstance(index, int | float | str) else ""
+        if not (isinstance(split, str) and digits.removeprefix("-").isdecimal() and len(digits) < 18):
+            return cls("", 0, row=whole)
+        return cls(split, int(digits), "" if task_id is None else str(task_id), row=whole)
+
 
 @dataclass(frozen=True, slots=True)
 class Catalog:
@@ -120,6 +130,10 @@ class Output:
     def unknown_tool(cls, name: str) -> Self:
         return cls(f"There is no tool named {name[:MAX_NAME_LENGTH]!r}.", is_error=True)
 
+    @classmethod
+    def arguments_too_large(cls) -> Self:
+        return cls(f"The arguments are over the limit of {MAX_ARGUMENT_BYTES // MIB} MiB.", is_error=True)
+
 
 @dataclass(frozen=True, slots=True)
 class Answer:
@@ -147,6 +161,16 @@ class Verdict:
     @classmethod
     def masked(cls, kind: str, reason: str) -> Self:
         return cls(failure=Failure(kind, reason))
+
+
+def choose_bundle(name: str, served: Collection[str]) -> str:
+    """An empty name means the only bundle."""
+    if name in served:
+        return name
+    if not name and len(served) == 1:
+        return next(iter(served))
+    problem = f'has no bundle "{name}"' if name else "serves several bundles, so name one with --bundle"
+    raise BrokerError(f"the broker {problem}. It has: {', '.join(served)}.")
 
 
 class TaskIndex:

@@ -1,0 +1,1 @@
+"""The wire: generated stubs, batching for one stream, channels, and the words as messages."""

@@ -1,0 +1,614 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Refusal(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    REFUSAL_UNSPECIFIED: _ClassVar[Refusal]
+    REFUSAL_NEEDS_WHOLE: _ClassVar[Refusal]
+    REFUSAL_TOO_MANY_HELD: _ClassVar[Refusal]
+REFUSAL_UNSPECIFIED: Refusal
+REFUSAL_NEEDS_WHOLE: Refusal
+REFUSAL_TOO_MANY_HELD: Refusal
+
+class Task(_message.Message):
+    __slots__ = ("split", "index", "task_id", "prompt", "system_prompt", "toolset", "turns", "row")
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    TASK_ID_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    TOOLSET_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    split: str
+    index: int
+    task_id: str
+    prompt: str
+    system_prompt: str
+    toolset: str
+    turns: int
+    row: bytes
+    def __init__(self, split: _Optional[str] = ..., index: _Optional[int] = ..., task_id: _Optional[str] = ..., prompt: _Optional[str] = ..., system_prompt: _Optional[str] = ..., toolset: _Optional[str] = ..., turns: _Optional[int] = ..., row: _Optional[bytes] = ...) -> None: ...
+
+class Catalog(_message.Message):
+    __slots__ = ("tasks", "whole_rows", "any_tool", "heavy")
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    ANY_TOOL_FIELD_NUMBER: _ClassVar[int]
+    HEAVY_FIELD_NUMBER: _ClassVar[int]
+    tasks: _containers.RepeatedCompositeFieldContainer[Task]
+    whole_rows: bool
+    any_tool: bool
+    heavy: bool
+    def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., whole_rows: _Optional[bool] = ..., any_tool: _Optional[bool] = ..., heavy: _Optional[bool] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("kind", "reason")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    reason: str
+    def __init__(self, kind: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Output(_message.Message):
+    __slots__ = ("text", "is_error", "done", "blocks", "status", "media_type")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    IS_ERROR_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_TYPE_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    is_error: bool
+    done: bool
+    blocks: bytes
+    status: int
+    media_type: str
+    def __init__(self, text: _Optional[str] = ..., is_error: _Optional[bool] = ..., done: _Optional[bool] = ..., blocks: _Optional[bytes] = ..., status: _Optional[int] = ..., media_type: _Optional[str] = ...) -> None: ...
+
+class Verdict(_message.Message):
+    __slots__ = ("reward", "components", "scores", "failure", "extra")
+    class ComponentsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class ScoresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    REWARD_FIELD_NUMBER: _ClassVar[int]
+    COMPONENTS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    EXTRA_FIELD_NUMBER: _ClassVar[int]
+    reward: float
+    components: _containers.ScalarMap[str, float]
+    scores: _containers.ScalarMap[str, float]
+    failure: Failure
+    extra: bytes
+    def __init__(self, reward: _Optional[float] = ..., components: _Optional[_Mapping[str, float]] = ..., scores: _Optional[_Mapping[str, float]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., extra: _Optional[bytes] = ...) -> None: ...
+
+class ToolNames(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Signal(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class PlayRequest(_message.Message):
+    __slots__ = ("frames",)
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    frames: _containers.RepeatedCompositeFieldContainer[Request]
+    def __init__(self, frames: _Optional[_Iterable[_Union[Request, _Mapping]]] = ...) -> None: ...
+
+class PlayResponse(_message.Message):
+    __slots__ = ("frames",)
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    frames: _containers.RepeatedCompositeFieldContainer[Reply]
+    def __init__(self, frames: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ...) -> None: ...
+
+class Request(_message.Message):
+    __slots__ = ("id", "episode", "hello", "seed", "call", "verify", "close", "list_tools", "abandon", "whole")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    VERIFY_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_FIELD_NUMBER: _ClassVar[int]
+    LIST_TOOLS_FIELD_NUMBER: _ClassVar[int]
+    ABANDON_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    episode: str
+    hello: Hello
+    seed: Seed
+    call: Call
+    verify: Verify
+    close: Failure
+    list_tools: Signal
+    abandon: Abandon
+    whole: bool
+    def __init__(self, id: _Optional[int] = ..., episode: _Optional[str] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., seed: _Optional[_Union[Seed, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Failure, _Mapping]] = ..., list_tools: _Optional[_Union[Signal, _Mapping]] = ..., abandon: _Optional[_Union[Abandon, _Mapping]] = ..., whole: _Optional[bool] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("client", "max_held", "heartbeat")
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    MAX_HELD_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    client: str
+    max_held: int
+    heartbeat: float
+    def __init__(self, client: _Optional[str] = ..., max_held: _Optional[int] = ..., heartbeat: _Optional[float] = ...) -> None: ...
+
+class Seed(_message.Message):
+    __slots__ = ("bundle", "job", "task", "shown", "keyed", "resends")
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    SHOWN_FIELD_NUMBER: _ClassVar[int]
+    KEYED_FIELD_NUMBER: _ClassVar[int]
+    RESENDS_FIELD_NUMBER: _ClassVar[int]
+    bundle: str
+    job: str
+    task: Task
+    shown: ToolNames
+    keyed: bool
+    resends: bool
+    def __init__(self, bundle: _Optional[str] = ..., job: _Optional[str] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., keyed: _Optional[bool] = ..., resends: _Optional[bool] = ...) -> None: ...
+
+class Call(_message.Message):
+    __slots__ = ("tool", "arguments", "seen", "resends", "key")
+    TOOL_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    RESENDS_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    tool: str
+    arguments: bytes
+    seen: int
+    resends: bool
+    key: bytes
+    def __init__(self, tool: _Optional[str] = ..., arguments: _Optional[bytes] = ..., seen: _Optional[int] = ..., resends: _Optional[bool] = ..., key: _Optional[bytes] = ...) -> None: ...
+
+class Verify(_message.Message):
+    __slots__ = ("reply", "request", "shown", "seen", "resends")
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    SHOWN_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    RESENDS_FIELD_NUMBER: _ClassVar[int]
+    reply: str
+    request: bytes
+    shown: ToolNames
+    seen: int
+    resends: bool
+    def __init__(self, reply: _Optional[str] = ..., request: _Optional[bytes] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., seen: _Optional[int] = ..., resends: _Optional[bool] = ...) -> None: ...
+
+class Abandon(_message.Message):
+    __slots__ = ("request", "unsure")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    UNSURE_FIELD_NUMBER: _ClassVar[int]
+    request: int
+    unsure: bool
+    def __init__(self, request: _Optional[int] = ..., unsure: _Optional[bool] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("id", "step", "done", "output", "verdict", "tools", "failure", "refusal", "whole")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    TOOLS_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    step: int
+    done: Signal
+    output: Output
+    verdict: Verdict
+    tools: bytes
+    failure: Failure
+    refusal: Refusal
+    whole: bool
+    def __init__(self, id: _Optional[int] = ..., step: _Optional[int] = ..., done: _Optional[_Union[Signal, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., tools: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, str]] = ..., whole: _Optional[bool] = ...) -> None: ...
+
+class WorkRequest(_message.Message):
+    __slots__ = ("frames",)
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    frames: _containers.RepeatedCompositeFieldContainer[Report]
+    def __init__(self, frames: _Optional[_Iterable[_Union[Report, _Mapping]]] = ...) -> None: ...
+
+class WorkResponse(_message.Message):
+    __slots__ = ("frames",)
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    frames: _containers.RepeatedCompositeFieldContainer[Command]
+    def __init__(self, frames: _Optional[_Iterable[_Union[Command, _Mapping]]] = ...) -> None: ...
+
+class Command(_message.Message):
+    __slots__ = ("slot", "welcome", "start", "step", "score", "close", "dismiss")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_FIELD_NUMBER: _ClassVar[int]
+    DISMISS_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    welcome: Welcome
+    start: Task
+    step: Step
+    score: Verify
+    close: Signal
+    dismiss: str
+    def __init__(self, slot: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., start: _Optional[_Union[Task, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., score: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Signal, _Mapping]] = ..., dismiss: _Optional[str] = ...) -> None: ...
+
+class Step(_message.Message):
+    __slots__ = ("number", "client", "request", "call")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    client: str
+    request: int
+    call: Call
+    def __init__(self, number: _Optional[int] = ..., client: _Optional[str] = ..., request: _Optional[int] = ..., call: _Optional[_Union[Call, _Mapping]] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("bundle", "source", "sandbox", "reward", "heartbeat", "fenced", "wants_catalog", "open_timeout")
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SANDBOX_FIELD_NUMBER: _ClassVar[int]
+    REWARD_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    FENCED_FIELD_NUMBER: _ClassVar[int]
+    WANTS_CATALOG_FIELD_NUMBER: _ClassVar[int]
+    OPEN_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    bundle: str
+    source: str
+    sandbox: str
+    reward: str
+    heartbeat: float
+    fenced: _containers.RepeatedScalarFieldContainer[int]
+    wants_catalog: bool
+    open_timeout: float
+    def __init__(self, bundle: _Optional[str] = ..., source: _Optional[str] = ..., sandbox: _Optional[str] = ..., reward: _Optional[str] = ..., heartbeat: _Optional[float] = ..., fenced: _Optional[_Iterable[int]] = ..., wants_catalog: _Optional[bool] = ..., open_timeout: _Optional[float] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("slot", "step", "tools", "join", "ready", "broken", "leave", "started", "full", "output", "verdict", "failure", "closed")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TOOLS_FIELD_NUMBER: _ClassVar[int]
+    JOIN_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    BROKEN_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    FULL_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    step: int
+    tools: bytes
+    join: Join
+    ready: Ready
+    broken: str
+    leave: Signal
+    started: Started
+    full: Signal
+    output: Output
+    verdict: Verdict
+    failure: Failure
+    closed: Signal
+    def __init__(self, slot: _Optional[int] = ..., step: _Optional[int] = ..., tools: _Optional[bytes] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., broken: _Optional[str] = ..., leave: _Optional[_Union[Signal, _Mapping]] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., full: _Optional[_Union[Signal, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., closed: _Optional[_Union[Signal, _Mapping]] = ...) -> None: ...
+
+class Join(_message.Message):
+    __slots__ = ("worker", "bundle", "host", "pid", "slots", "held")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    bundle: str
+    host: str
+    pid: int
+    slots: int
+    held: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, worker: _Optional[str] = ..., bundle: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., slots: _Optional[int] = ..., held: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Ready(_message.Message):
+    __slots__ = ("digest", "catalog_digest", "catalog", "cores")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CATALOG_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CATALOG_FIELD_NUMBER: _ClassVar[int]
+    CORES_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    catalog_digest: str
+    catalog: Catalog
+    cores: int
+    def __init__(self, digest: _Optional[str] = ..., catalog_digest: _Optional[str] = ..., catalog: _Optional[_Union[Catalog, _Mapping]] = ..., cores: _Optional[int] = ...) -> None: ...
+
+class Started(_message.Message):
+    __slots__ = ("steps",)
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    steps: _containers.RepeatedCompositeFieldContainer[Step]
+    def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ("bundle",)
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    bundle: str
+    def __init__(self, bundle: _Optional[str] = ...) -> None: ...
+
+class DescribeResponse(_message.Message):
+    __slots__ = ("bundle", "catalog")
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    CATALOG_FIELD_NUMBER: _ClassVar[int]
+    bundle: str
+    catalog: Catalog
+    def __init__(self, bundle: _Optional[str] = ..., catalog: _Optional[_Union[Catalog, _Mapping]] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatusResponse(_message.Message):
+    __slots__ = ("bundles", "workers", "draining", "total_capacity", "journal_error")
+    BUNDLES_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    JOURNAL_ERROR_FIELD_NUMBER: _ClassVar[int]
+    bundles: _containers.RepeatedCompositeFieldContainer[BundleStatus]
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
+    draining: bool
+    total_capacity: int
+    journal_error: str
+    def __init__(self, bundles: _Optional[_Iterable[_Union[BundleStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., draining: _Optional[bool] = ..., total_capacity: _Optional[int] = ..., journal_error: _Optional[str] = ...) -> None: ...
+
+class BundleStatus(_message.Message):
+    __slots__ = ("name", "capacity", "usage", "jobs", "failing", "source_full", "retiring", "idle_timeout", "advice")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    FAILING_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FULL_FIELD_NUMBER: _ClassVar[int]
+    RETIRING_FIELD_NUMBER: _ClassVar[int]
+    IDLE_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    ADVICE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    capacity: int
+    usage: Usage
+    jobs: _containers.RepeatedCompositeFieldContainer[JobStatus]
+    failing: str
+    source_full: bool
+    retiring: bool
+    idle_timeout: float
+    advice: str
+    def __init__(self, name: _Optional[str] = ..., capacity: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., failing: _Optional[str] = ..., source_full: _Optional[bool] = ..., retiring: _Optional[bool] = ..., idle_timeout: _Optional[float] = ..., advice: _Optional[str] = ...) -> None: ...
+
+class JobStatus(_message.Message):
+    __slots__ = ("name", "weight", "cap", "usage")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    CAP_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    weight: float
+    cap: int
+    usage: Usage
+    def __init__(self, name: _Optional[str] = ..., weight: _Optional[float] = ..., cap: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
+
+class Usage(_message.Message):
+    __slots__ = ("slots", "idle", "oldest_idle", "queued", "held", "oldest_wait", "scored", "mean_reward", "masked", "seconds", "recent_seconds", "calls", "replays")
+    class SlotsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class SecondsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class RecentSecondsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    IDLE_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_IDLE_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_WAIT_FIELD_NUMBER: _ClassVar[int]
+    SCORED_FIELD_NUMBER: _ClassVar[int]
+    MEAN_REWARD_FIELD_NUMBER: _ClassVar[int]
+    MASKED_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RECENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    REPLAYS_FIELD_NUMBER: _ClassVar[int]
+    slots: _containers.ScalarMap[str, int]
+    idle: int
+    oldest_idle: float
+    queued: int
+    held: int
+    oldest_wait: float
+    scored: int
+    mean_reward: float
+    masked: _containers.RepeatedCompositeFieldContainer[Masked]
+    seconds: _containers.ScalarMap[str, float]
+    recent_seconds: _containers.ScalarMap[str, float]
+    calls: int
+    replays: int
+    def __init__(self, slots: _Optional[_Mapping[str, int]] = ..., idle: _Optional[int] = ..., oldest_idle: _Optional[float] = ..., queued: _Optional[int] = ..., held: _Optional[int] = ..., oldest_wait: _Optional[float] = ..., scored: _Optional[int] = ..., mean_reward: _Optional[float] = ..., masked: _Optional[_Iterable[_Union[Masked, _Mapping]]] = ..., seconds: _Optional[_Mapping[str, float]] = ..., recent_seconds: _Optional[_Mapping[str, float]] = ..., calls: _Optional[int] = ..., replays: _Optional[int] = ...) -> None: ...
+
+class Masked(_message.Message):
+    __slots__ = ("kind", "count", "latest_reason")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    LATEST_REASON_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    count: int
+    latest_reason: str
+    def __init__(self, kind: _Optional[str] = ..., count: _Optional[int] = ..., latest_reason: _Optional[str] = ...) -> None: ...
+
+class WorkerStatus(_message.Message):
+    __slots__ = ("id", "bundle", "host", "pid", "slots", "held", "health")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    HEALTH_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    bundle: str
+    host: str
+    pid: int
+    slots: int
+    held: int
+    health: str
+    def __init__(self, id: _Optional[str] = ..., bundle: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., slots: _Optional[int] = ..., held: _Optional[int] = ..., health: _Optional[str] = ...) -> None: ...
+
+class WarmRequest(_message.Message):
+    __slots__ = ("bundle", "split", "tasks", "copies")
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    bundle: str
+    split: str
+    tasks: _containers.RepeatedCompositeFieldContainer[Task]
+    copies: int
+    def __init__(self, bundle: _Optional[str] = ..., split: _Optional[str] = ..., tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., copies: _Optional[int] = ...) -> None: ...
+
+class WarmResponse(_message.Message):
+    __slots__ = ("episodes",)
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    episodes: int
+    def __init__(self, episodes: _Optional[int] = ...) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = ("timeout",)
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    timeout: float
+    def __init__(self, timeout: _Optional[float] = ...) -> None: ...
+
+class DrainResponse(_message.Message):
+    __slots__ = ("open",)
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    open: int
+    def __init__(self, open: _Optional[int] = ...) -> None: ...
+
+class ReloadRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReloadResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListEpisodesRequest(_message.Message):
+    __slots__ = ("episode", "bundle", "job", "failed", "since", "limit")
+    EPISODE_FIELD_NUMBER: _ClassVar[int]
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    episode: str
+    bundle: str
+    job: str
+    failed: bool
+    since: float
+    limit: int
+    def __init__(self, episode: _Optional[str] = ..., bundle: _Optional[str] = ..., job: _Optional[str] = ..., failed: _Optional[bool] = ..., since: _Optional[float] = ..., limit: _Optional[int] = ...) -> None: ...
+
+class ListEpisodesResponse(_message.Message):
+    __slots__ = ("episode", "events")
+    EPISODE_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    episode: str
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    def __init__(self, episode: _Optional[str] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
+
+class Event(_message.Message):
+    __slots__ = ("at", "seeded", "placed", "started", "called", "answered", "assumed_resend", "requeued", "scoring", "ended")
+    AT_FIELD_NUMBER: _ClassVar[int]
+    SEEDED_FIELD_NUMBER: _ClassVar[int]
+    PLACED_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    CALLED_FIELD_NUMBER: _ClassVar[int]
+    ANSWERED_FIELD_NUMBER: _ClassVar[int]
+    ASSUMED_RESEND_FIELD_NUMBER: _ClassVar[int]
+    REQUEUED_FIELD_NUMBER: _ClassVar[int]
+    SCORING_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    at: float
+    seeded: Seeded
+    placed: Placed
+    started: Signal
+    called: Step
+    answered: Answered
+    assumed_resend: bool
+    requeued: Failure
+    scoring: Signal
+    ended: Verdict
+    def __init__(self, at: _Optional[float] = ..., seeded: _Optional[_Union[Seeded, _Mapping]] = ..., placed: _Optional[_Union[Placed, _Mapping]] = ..., started: _Optional[_Union[Signal, _Mapping]] = ..., called: _Optional[_Union[Step, _Mapping]] = ..., answered: _Optional[_Union[Answered, _Mapping]] = ..., assumed_resend: _Optional[bool] = ..., requeued: _Optional[_Union[Failure, _Mapping]] = ..., scoring: _Optional[_Union[Signal, _Mapping]] = ..., ended: _Optional[_Union[Verdict, _Mapping]] = ...) -> None: ...
+
+class Seeded(_message.Message):
+    __slots__ = ("seed", "fingerprint", "replay")
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_FIELD_NUMBER: _ClassVar[int]
+    seed: Seed
+    fingerprint: str
+    replay: bool
+    def __init__(self, seed: _Optional[_Union[Seed, _Mapping]] = ..., fingerprint: _Optional[str] = ..., replay: _Optional[bool] = ...) -> None: ...
+
+class Placed(_message.Message):
+    __slots__ = ("worker", "slot")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    slot: int
+    def __init__(self, worker: _Optional[str] = ..., slot: _Optional[int] = ...) -> None: ...
+
+class Answered(_message.Message):
+    __slots__ = ("step", "digest")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    digest: bytes
+    def __init__(self, step: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...

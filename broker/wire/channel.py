@@ -1,0 +1,57 @@
+"""Dialling a broker: credentials, channel options, and what to say when it goes wrong."""
+
+from dataclasses import dataclass, field
+
+import grpc
+import tenacity
+
+from broker.episodes import BrokerError
+from broker.wire.stream import MAX_MESSAGE_BYTES, StreamBroken
+
+SHARED_OPTIONS: list[tuple[str, int]] = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+]
+_DIAL_OPTIONS = [
+    *SHARED_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    # A new channel must make a new connection, not share one that may be dead.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+REFUSED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
+RECONNECT_WAIT = tenacity.wait_random_exponential(multiplier=0.02, max=1)
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """A token, and PEM data for TLS: the authority to trust, and our own certificate and key for mutual TLS."""
+
+    token: str = field(default="", repr=False)
+    ca: bytes | None = None
+    cert: bytes | None = None
+    key: bytes | None = field(default=None, repr=False)
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+
+
+def dial(address: str, credentials: Credentials) -> grpc.aio.Channel:
+    if credentials.ca is None and credentials.cert is None:
+        return grpc.aio.insecure_channel(address, _DIAL_OPTIONS)
+    tls = grpc.ssl_channel_credentials(credentials.ca, credentials.key, credentials.cert)
+    return grpc.aio.secure_channel(address, tls, _DIAL_OPTIONS)
+
+
+class BrokerAbsent(BrokerError):
+    """No broker answered. One may yet start."""
+
+
+def explain(address: str, broken: StreamBroken) -> BrokerError:
+    if broken.code in (None, grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED):
+        said = str(broken).lower()
+        if "refused" not in said and any(word in said for word in ("ssl", "tls", "handshake", "socket closed")):
+            return BrokerAbsent(f"no broker answers at {address}, or its TLS settings differ. Check --tls-ca.")
+        return BrokerAbsent(f"no broker answers at {address}. Start one with `episode-broker serve`, or pass --broker.")
+    return BrokerError(f"the broker at {address} refused: {broken}" if broken.code in REFUSED else str(broken))

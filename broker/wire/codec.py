@@ -1,0 +1,112 @@
+"""The words of `broker.episodes` as messages, and back. Protobuf refuses lone surrogates, so text is mended here."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import orjson
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+
+from broker.episodes import MAX_REASON_LENGTH, Catalog, Failure, Output, Task, Tool, Verdict
+from broker.wire import broker_pb2 as pb
+
+SIGNAL = pb.Signal()
+
+
+def valid(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def as_dict(message: Message) -> dict[str, Any]:
+    return MessageToDict(message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
+
+
+def encode_task(task: Task) -> pb.Task:
+    return pb.Task(
+        split=valid(task.split),
+        index=task.index,
+        task_id=valid(task.task_id),
+        prompt=valid(task.prompt),
+        system_prompt=valid(task.system_prompt),
+        toolset=task.toolset,
+        turns=task.turns,
+        row=task.row,
+    )
+
+
+def encode_reference(task: Task) -> pb.Task:
+    """Just enough to find the task again."""
+    return pb.Task(split=valid(task.split), index=task.index, task_id=valid(task.task_id), row=task.row)
+
+
+def decode_task(task: pb.Task) -> Task:
+    return Task(
+        task.split, task.index, task.task_id, task.prompt, task.system_prompt, task.toolset, task.turns, task.row
+    )
+
+
+def encode_catalog(catalog: Catalog) -> pb.Catalog:
+    return pb.Catalog(
+        tasks=map(encode_task, catalog.tasks),
+        whole_rows=catalog.whole_rows,
+        any_tool=catalog.any_tool,
+        heavy=catalog.heavy,
+    )
+
+
+def decode_catalog(catalog: pb.Catalog) -> Catalog:
+    return Catalog(tuple(map(decode_task, catalog.tasks)), catalog.whole_rows, catalog.any_tool, catalog.heavy)
+
+
+def encode_failure(failure: Failure) -> pb.Failure:
+    return pb.Failure(kind=valid(failure.kind), reason=valid(failure.reason[:MAX_REASON_LENGTH]))
+
+
+def decode_failure(failure: pb.Failure) -> Failure:
+    return Failure(failure.kind, failure.reason)
+
+
+def encode_output(output: Output) -> pb.Output:
+    return pb.Output(
+        text=valid(output.text),
+        is_error=output.is_error,
+        done=output.done,
+        blocks=output.blocks,
+        status=output.status,
+        media_type=output.media_type,
+    )
+
+
+def decode_output(output: pb.Output) -> Output:
+    return Output(output.text, output.is_error, output.done, output.blocks, output.status, output.media_type)
+
+
+def encode_verdict(verdict: Verdict) -> pb.Verdict:
+    return pb.Verdict(
+        reward=verdict.reward,
+        components={valid(name): value for name, value in verdict.components.items()},
+        scores={valid(name): value for name, value in verdict.scores.items()},
+        failure=encode_failure(verdict.failure) if verdict.failure else None,
+        extra=verdict.extra,
+    )
+
+
+def decode_verdict(verdict: pb.Verdict) -> Verdict:
+    failure = decode_failure(verdict.failure) if verdict.HasField("failure") else None
+    # Protobuf's maps have no order, and a repeated verify must read the same.
+    components, scores = dict(sorted(verdict.components.items())), dict(sorted(verdict.scores.items()))
+    return Verdict(verdict.reward, components, scores, failure, verdict.extra)
+
+
+def encode_tools(tools: Sequence[Tool]) -> bytes:
+    return orjson.dumps(
+        [{"name": t.name, "description": valid(t.description), "parameters": t.parameters} for t in tools], default=dict
+    )
+
+
+def decode_tools(tools: bytes) -> list[Tool]:
+    return [Tool(**tool) for tool in orjson.loads(tools)]
+
+
+def encode_names(names: Iterable[str] | None) -> pb.ToolNames | None:
+    return None if names is None else pb.ToolNames(names=map(valid, names))
