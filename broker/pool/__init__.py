@@ -1,0 +1,1 @@
+"""Admission, fairness, warmth and expiry, as decisions without I/O. `pool.py` states the rules."""

@@ -1,0 +1,381 @@
+"""The pool: every transition of every episode, with no I/O and no clock of its own.
+
+    queued -> starting -> (warm ->) active -> scoring -> closing
+
+1. A slot is held from the decision to deploy until the worker reports the teardown, so a source never sees more than
+   its capacity, and every deploy is followed by exactly one teardown unless its worker is gone.
+2. No slot stays free while an episode in line may take it.
+3. An episode ends exactly once: by `end`, or by a `Mask` effect.
+4. A seed is answered at once while fewer than `max_queue` answered episodes wait, and is held back otherwise.
+5. A queued episode whose caller has gone, or has long been silent, is set aside. It keeps its place for when the
+   caller comes back, and is not deployed meanwhile.
+6. Warm episodes take only slots that nobody wants, are claimed once, and give way to demand.
+
+Each method is an event. What must be done about it is appended to `effects`, for the caller to carry out in order.
+"""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterable, Mapping
+
+from broker.episodes import MIB, Failure, Kind, Task
+from broker.pool.queue import Job, Lane, Share
+from broker.pool.state import (
+    Activate,
+    Admit,
+    Bundle,
+    Deploy,
+    Effect,
+    Episode,
+    Grant,
+    Limits,
+    Mask,
+    Slot,
+    State,
+    TearDown,
+    Worker,
+)
+from broker.pool.warmth import Warmth, Wish
+
+MAX_WAITING = 1 << 17
+MAX_ROW_BYTES = 1024 * MIB
+
+
+class Pool:
+    def __init__(self, epoch: int = 0) -> None:
+        self.effects: deque[Effect] = deque()
+        self.bundles: dict[Bundle, Warmth] = {}
+        self.total: float = math.inf
+        self.held = 0
+        self._shares: Mapping[str, Share] = {}
+        self._jobs: dict[str, Job] = {}
+        self._numbers = itertools.count(epoch + 1)
+
+    # Settings and workers. Call `settle` after changing a bundle's limits or making a worker usable.
+
+    def add_bundle(self, name: str, limits: Limits) -> Bundle:
+        bundle = Bundle(name, limits)
+        self.bundles[bundle] = Warmth()
+        return bundle
+
+    def configure(self, total: float, shares: Mapping[str, Share]) -> None:
+        self.total, self._shares = total, shares
+        for job in self._jobs.values():
+            job.share = self.share(job.name)
+
+    def share(self, job: str) -> Share:
+        return self._shares.get(job) or Share()
+
+    def add_worker(self, bundle: Bundle, worker_id: str) -> Worker:
+        worker = bundle.workers[worker_id] = Worker(worker_id, bundle)
+        return worker
+
+    def move_worker(self, worker: Worker, host: str) -> None:
+        deploys = sum(slot.state is State.STARTING for slot in worker.held.values())
+        worker.bundle.deploys[worker.host] -= deploys
+        worker.bundle.deploys[host] += deploys
+        worker.host = host
+
+    def demand(self, bundle: Bundle) -> int:
+        """Slots that the bundle would hold if it had the workers."""
+        wanted = sum(lane.demand for lane in bundle.queue.contenders()) + len(self.bundles[bundle].wishes)
+        return int(min(bundle.held + min(wanted, self.total - self.held), bundle.limits.capacity))
+
+    def remove_worker(self, worker: Worker, now: float) -> None:
+        """The worker is gone. The caller has already ended or requeued its episodes."""
+        del worker.bundle.workers[worker.id]
+        for slot in list(worker.held.values()):
+            self._tear_down(slot)
+            self._release(slot)
+        self.settle(now)
+
+    # Episodes
+
+    def seed(self, bundle: Bundle, episode_id: str, job: str, task: Task, now: float) -> Episode:
+        episode = self._open(bundle, episode_id, job, task)
+        if len(bundle.waiting) >= MAX_WAITING or bundle.row_bytes > MAX_ROW_BYTES:
+            self._mask(episode, Kind.QUEUE_TIMEOUT, f"the queue is at its limit, with {len(bundle.waiting)} episodes.")
+            return episode
+        bundle.unanswered.start(episode, now)
+        warmth, owner = self.bundles[bundle], episode.lane.job
+        if owner.held < owner.share.cap and (spare := warmth.spares.take(task)):
+            self._grant(episode, spare, now)
+        else:
+            warmth.wishes.take(task)  # it is too late to be ahead of this one
+            self._enqueue(episode, now)
+        self.settle(now)
+        return episode
+
+    def restore(
+        self, bundle: Bundle, episode_id: str, job: str, task: Task, placed: tuple[Worker, int] | None, now: float
+    ) -> Episode:
+        """Takes back an episode of an earlier run, with the slot that it had."""
+        episode = self._open(bundle, episode_id, job, task)
+        if placed is None:
+            self._enqueue(episode, now)
+            bundle.idle.start(episode, now)
+        else:
+            episode.queued_at = now
+            episode.slot = slot = self._occupy(*placed, task, now)
+            self._charge(slot, episode)
+        return episode
+
+    def attend(self, episode: Episode, now: float) -> None:
+        """A caller waits for an episode that has no slot."""
+        if episode in episode.bundle.waiting:
+            episode.bundle.idle.stop(episode)
+            episode.bundle.queue.add(episode)
+            self.settle(now)
+
+    def set_aside(self, episode: Episode) -> None:
+        episode.bundle.queue.discard(episode)
+
+    def work(self, episode: Episode, now: float, *, scoring: bool = False) -> None:
+        """A call or scoring begins, and the idle clock stops."""
+        episode.bundle.idle.stop(episode)
+        episode.bundle.busy.start(episode, now)
+        if scoring and episode.slot:
+            episode.slot.state = State.SCORING
+
+    def rest(self, episode: Episode, now: float) -> None:
+        episode.bundle.busy.stop(episode)
+        episode.bundle.idle.start(episode, now)
+
+    def end(self, episode: Episode, now: float) -> None:
+        self._end(episode)
+        self.settle(now)
+
+    def requeue(self, episode: Episode, now: float, *, aside: bool = False) -> None:
+        """The episode gives up its deployment, and waits for another in its old place."""
+        self._detach(episode)
+        self._enqueue(episode, now)
+        if aside:
+            self.set_aside(episode)
+        self.settle(now)
+
+    def warm(self, bundle: Bundle, tasks: Iterable[Task], now: float) -> None:
+        for task in tasks:
+            self.bundles[bundle].wishes.add(Wish(task), now)
+        self.settle(now)
+
+    def cool(self, bundle: Bundle) -> None:
+        self._expire_warmth(bundle, math.inf)
+
+    # Slots
+
+    def deployed(self, slot: Slot, now: float) -> None:
+        if slot.state is State.STARTING:
+            self._stop_deploying(slot)
+            slot.worker.bundle.breaker.succeeded()
+            slot.state = State.WARM
+            if slot.episode:
+                self._activate(slot.episode, slot, now)
+            self.settle(now)
+
+    def deploy_failed(self, slot: Slot, failure: Failure, now: float) -> None:
+        if failure.kind != Kind.BAD_ROW:
+            slot.worker.bundle.breaker.failed(slot.task, failure, now)
+        if slot.episode:
+            self._mask(slot.episode, failure.kind, failure.reason)
+        self.discard(slot, now)
+
+    def refused(self, slot: Slot, now: float) -> None:
+        """The source has no room. That is nobody's failure: the episode waits its turn."""
+        bundle, episode = slot.worker.bundle, slot.episode
+        bundle.ceiling.lower(bundle.held - bundle.closing - 1, now)
+        if episode:
+            self._detach(episode)
+            bundle.waiting.resume(episode, episode.queued_at)
+            bundle.queue.add(episode)
+        self.discard(slot, now)
+
+    def discard(self, slot: Slot, now: float) -> None:
+        """Tears down a slot that has no episode."""
+        self._tear_down(slot)
+        self.settle(now)
+
+    def closed(self, slot: Slot, now: float) -> None:
+        if slot.state is State.CLOSING:
+            self._release(slot)
+            self.settle(now)
+
+    # Time
+
+    def tick(self, now: float) -> None:
+        for bundle in self.bundles:
+            limits = bundle.limits
+            for episode in bundle.waiting.expired(now, limits.queue_timeout):
+                reason = f"no slot came free within queue-timeout ({limits.queue_timeout:g} s)"
+                self._mask(episode, Kind.QUEUE_TIMEOUT, f"{reason}; the bundle has {bundle.capacity}.")
+            for slot in bundle.deploying.expired(now, limits.deploy_timeout):
+                reason = f"the deploy outlasted deploy-timeout ({limits.deploy_timeout:g} s)."
+                self.deploy_failed(slot, Failure(Kind.DEPLOY_FAILED, reason), now)
+            for episode in bundle.busy.expired(now, limits.call_timeout):
+                what = "scoring" if episode.slot and episode.slot.state is State.SCORING else "a tool call"
+                self._mask(episode, Kind.CALL_TIMEOUT, f"{what} outlasted call-timeout ({limits.call_timeout:g} s).")
+            for episode in bundle.idle.expired(now, limits.idle_timeout):
+                if episode.slot:
+                    self._mask(
+                        episode, Kind.EXPIRED, f"no request came within idle-timeout ({limits.idle_timeout:g} s)."
+                    )
+                else:
+                    bundle.idle.stop(episode)
+                    self.set_aside(episode)
+            self._expire_warmth(bundle, now)
+            bundle.ceiling.probe(bundle.capacity, now)
+        self.settle(now)
+
+    def settle(self, now: float) -> None:
+        """Hands out every slot that may be handed out."""
+        while self.held < self.total and self._serve_one(now):
+            pass
+        for bundle in self.bundles:
+            while bundle.unanswered and len(bundle.waiting) - len(bundle.unanswered) < bundle.limits.max_queue:
+                episode = bundle.unanswered.oldest()
+                self._admit(episode)
+                bundle.idle.start(episode, now)
+        if any(warmth.spares or warmth.wishes for warmth in self.bundles.values()):
+            self._balance_warmth(now)
+
+    def _serve_one(self, now: float) -> bool:
+        choices = [
+            (bundle.held / sum(lane.job.share.weight for lane in lanes), bundle, lanes, worker)
+            for bundle in self.bundles
+            if (lanes := bundle.queue.contenders()) and (worker := bundle.place(now))
+        ]
+        if not choices:
+            return False
+        _, bundle, lanes, worker = min(choices, key=lambda choice: choice[0])
+        episode = bundle.queue.take(lanes)
+        if failure := bundle.breaker.refusal(episode.task, now):
+            self._mask(episode, failure.kind, failure.reason)
+        else:
+            slot = self._occupy(worker, next(self._numbers), episode.task, now)
+            self._grant(episode, slot, now)
+            self.effects.append(Deploy(slot))
+        return True
+
+    def _balance_warmth(self, now: float) -> None:
+        demand = {bundle: sum(lane.demand for lane in bundle.queue.contenders()) for bundle in self.bundles}
+        for bundle, warmth in self.bundles.items():
+            while warmth.spares and demand[bundle] > max(0, bundle.free + bundle.closing):
+                self._tear_down(warmth.spares.clock.newest())
+        wanted = sum(max(0, min(demand[bundle], bundle.free + bundle.closing)) for bundle in self.bundles)
+        for bundle, warmth in self.bundles.items():
+            while warmth.spares and wanted > max(0, self.total - self.held + sum(b.closing for b in self.bundles)):
+                self._tear_down(warmth.spares.clock.newest())
+            while warmth.wishes and not demand[bundle] and self.held + wanted < self.total:
+                if (worker := bundle.place(now)) is None:
+                    break
+                wish = warmth.wishes.clock.oldest()
+                warmth.wishes.discard(wish)
+                if not bundle.breaker.refusal(wish.task, now):
+                    slot = self._occupy(worker, next(self._numbers), wish.task, now)
+                    warmth.spares.add(slot, now)
+                    self.effects.append(Deploy(slot))
+
+    def _expire_warmth(self, bundle: Bundle, now: float) -> None:
+        warmth = self.bundles[bundle]
+        for wish in warmth.wishes.clock.expired(now, bundle.limits.warm_timeout):
+            warmth.wishes.discard(wish)
+        for slot in warmth.spares.clock.expired(now, bundle.limits.warm_timeout):
+            self._tear_down(slot)
+
+    # The bookkeeping of each transition
+
+    def _open(self, bundle: Bundle, episode_id: str, name: str, task: Task) -> Episode:
+        if (lane := bundle.lanes.get(name)) is None:
+            job = self._jobs.setdefault(name, Job(name, self.share(name)))
+            job.lanes += 1
+            lane = bundle.lanes[name] = Lane(job)
+        lane.episodes += 1
+        bundle.row_bytes += len(task.row)
+        return Episode(episode_id, bundle, lane, task, next(self._numbers))
+
+    def _enqueue(self, episode: Episode, now: float) -> None:
+        episode.queued_at = now
+        episode.bundle.waiting.start(episode, now)
+        episode.bundle.queue.add(episode)
+
+    def _admit(self, episode: Episode) -> None:
+        if episode.bundle.unanswered.stop(episode):
+            self.effects.append(Admit(episode))
+
+    def _occupy(self, worker: Worker, number: int, task: Task, now: float) -> Slot:
+        slot = worker.held[number] = Slot(number, worker, task)
+        self.held += 1
+        worker.bundle.held += 1
+        worker.bundle.deploys[worker.host] += 1
+        worker.bundle.deploying.start(slot, now)
+        return slot
+
+    def _charge(self, slot: Slot, episode: Episode) -> None:
+        slot.episode, slot.lane = episode, episode.lane
+        episode.lane.held += 1
+        episode.lane.job.held += 1
+
+    def _grant(self, episode: Episode, slot: Slot, now: float) -> None:
+        self._admit(episode)
+        self._detach(episode)
+        episode.slot = slot
+        self._charge(slot, episode)
+        self.effects.append(Grant(episode, slot))
+        if slot.state is State.WARM:
+            self._activate(episode, slot, now)
+
+    def _activate(self, episode: Episode, slot: Slot, now: float) -> None:
+        slot.state = State.ACTIVE
+        episode.bundle.idle.start(episode, now)
+        self.effects.append(Activate(episode))
+
+    def _detach(self, episode: Episode) -> None:
+        bundle = episode.bundle
+        bundle.queue.discard(episode)
+        for clock in (bundle.waiting, bundle.unanswered, bundle.busy, bundle.idle):
+            clock.stop(episode)
+        if slot := episode.slot:
+            episode.slot = slot.episode = None
+            self._tear_down(slot)
+
+    def _mask(self, episode: Episode, kind: str, reason: str) -> None:
+        self.effects.append(Mask(episode, Failure(kind, reason)))
+        self._end(episode)
+
+    def _end(self, episode: Episode) -> None:
+        if not episode.ended:
+            episode.ended = True
+            self._detach(episode)
+            episode.bundle.row_bytes -= len(episode.task.row)
+            episode.lane.episodes -= 1
+            self._forget_if_empty(episode.bundle, episode.lane)
+
+    def _stop_deploying(self, slot: Slot) -> None:
+        if slot.worker.bundle.deploying.stop(slot):
+            slot.worker.bundle.deploys[slot.worker.host] -= 1
+
+    def _tear_down(self, slot: Slot) -> None:
+        if slot.state is not State.CLOSING:
+            self._stop_deploying(slot)
+            self.bundles[slot.worker.bundle].spares.discard(slot)
+            slot.state = State.CLOSING
+            slot.worker.bundle.closing += 1
+            self.effects.append(TearDown(slot))
+
+    def _release(self, slot: Slot) -> None:
+        bundle = slot.worker.bundle
+        del slot.worker.held[slot.number]
+        self.held -= 1
+        bundle.held -= 1
+        bundle.closing -= 1
+        if lane := slot.lane:
+            lane.held -= 1
+            lane.job.held -= 1
+            self._forget_if_empty(bundle, lane)
+
+    def _forget_if_empty(self, bundle: Bundle, lane: Lane) -> None:
+        if not lane.episodes and not lane.held:
+            del bundle.lanes[lane.job.name]
+            lane.job.lanes -= 1
+            if not lane.job.lanes:
+                del self._jobs[lane.job.name]

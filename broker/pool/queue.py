@@ -1,0 +1,94 @@
+"""One bundle's queue: weighted fairness between jobs, and first come, first served within a job.
+
+The next slot goes to the job that is furthest below its share of the slots in use. Slots are whole, so what a job is
+owed beyond that is carried forward as credit: weights of 3 to 1 then hold even with a single slot.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from broker.pool.state import Episode
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    weight: float = 1.0
+    cap: float = math.inf
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    name: str
+    share: Share
+    held: int = 0
+    """Slots, across bundles."""
+    lanes: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """One job's part of one bundle."""
+
+    job: Job
+    held: int = 0
+    episodes: int = 0
+    """Open episodes, wherever they are."""
+    in_line: dict[int, Episode] = field(default_factory=dict)
+    """By ticket."""
+    tickets: list[int] = field(default_factory=list)
+    """A heap, so that an episode that comes back keeps its place. Tickets no longer in line are skipped."""
+    credit: float = 0.0
+    served: bool = False
+
+    @property
+    def demand(self) -> float:
+        return max(0, min(len(self.in_line), self.job.share.cap - self.job.held))
+
+
+class FairQueue:
+    def __init__(self) -> None:
+        self._lanes: dict[Lane, None] = {}
+
+    def add(self, episode: Episode) -> None:
+        lane = episode.lane
+        if episode.ticket not in lane.in_line:
+            lane.in_line[episode.ticket] = episode
+            heapq.heappush(lane.tickets, episode.ticket)
+            self._lanes[lane] = None
+
+    def discard(self, episode: Episode) -> None:
+        lane = episode.lane
+        if lane.in_line.pop(episode.ticket, None) is None:
+            return
+        if len(lane.tickets) > 2 * len(lane.in_line):
+            lane.tickets = sorted(lane.in_line)
+        if not lane.in_line:
+            del self._lanes[lane]
+
+    def contenders(self) -> list[Lane]:
+        """The jobs that have an episode in line and may take another slot."""
+        return [lane for lane in self._lanes if lane.job.held < lane.job.share.cap]
+
+    def take(self, contenders: list[Lane]) -> Episode:
+        lane = contenders[0] if len(contenders) == 1 else _choose(contenders)
+        lane.served = True
+        while (episode := lane.in_line.get(heapq.heappop(lane.tickets))) is None:
+            pass
+        self.discard(episode)
+        return episode
+
+
+def _choose(lanes: list[Lane]) -> Lane:
+    slots = sum(lane.held for lane in lanes) + 1
+    weight = sum(lane.job.share.weight for lane in lanes)
+    owed = {lane: slots * lane.job.share.weight / weight - lane.held for lane in lanes}
+    chosen = max(lanes, key=lambda lane: (not lane.served, owed[lane] + lane.credit))
+    owed[chosen] -= 1
+    for lane in lanes:
+        lane.credit = max(-1.0, min(1.0, lane.credit + owed[lane] / slots))
+    return chosen
