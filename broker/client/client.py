@@ -1,0 +1,125 @@
+"""The async client: episodes over one stream, and the broker's other RPCs."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, Self
+
+import grpc
+
+from broker.client.episode import Episode, Habits
+from broker.client.link import BROKER_TIMEOUT, Link
+from broker.episodes import DEFAULT_ADDRESS, DEFAULT_JOB, Catalog, EpisodeFailed, Task
+from broker.wire import broker_pb2 as pb
+from broker.wire import codec
+from broker.wire.broker_pb2_grpc import BrokerServiceStub
+from broker.wire.channel import Credentials, dial, explain
+from broker.wire.stream import StreamBroken
+
+_STATUS_TIMEOUT = 10.0
+
+
+def new_episode_id() -> str:
+    """Unguessable, and in order of time so that the journal's index only grows at its end."""
+    return f"{int(time.time()):08x}{secrets.token_hex(12)}"
+
+
+class Client:
+    """Use as `async with Client(address) as client`. It reconnects by itself, and may start before its broker.
+
+    `timeout` is how long a request waits for a broker that is away before its episode is masked.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        job: str = DEFAULT_JOB,
+        credentials: Credentials | None = None,
+        timeout: float = BROKER_TIMEOUT,
+        max_held: int = 0,
+    ) -> None:
+        self.address = address
+        self.job = job
+        self._credentials = credentials or Credentials()
+        self._timeout = timeout
+        self._link = Link(address, self._credentials, timeout, max_held)
+        self._habits = Habits()
+
+    async def __aenter__(self) -> Self:
+        self._running = asyncio.create_task(self._link.run())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            await self._link.flush()
+        finally:
+            self._running.cancel()
+            await asyncio.wait([self._running])
+
+    @property
+    def connected(self) -> bool:
+        return self._link.is_up
+
+    @contextlib.asynccontextmanager
+    async def play(
+        self, bundle: str = "", split: str = "", index: int = 0, *, task_id: str = "", row: bytes = b""
+    ) -> AsyncIterator[Episode]:
+        """Seeds an episode, and closes it at the end of the block unless it was verified.
+
+        The block begins while the episode is still queued or deploying. A failed seed shows in its first call or in
+        its verdict. `row` is for a Gym server, which has no splits.
+        """
+        episode = self.episode(new_episode_id())
+        try:
+            try:
+                await episode.seed(bundle, self.job, Task(split, index, task_id, row=row))
+            except EpisodeFailed as failed:
+                episode.give_up(failed.failure)
+            yield episode
+        finally:
+            episode.give_up()
+
+    def episode(self, episode_id: str) -> Episode:
+        """The episode with this id, whichever client seeded it."""
+        return Episode(self._link, self._habits, episode_id)
+
+    async def describe(self, bundle: str = "") -> tuple[str, Catalog]:
+        """The bundle's name and catalog."""
+        reply = await self._unary("Describe", pb.DescribeRequest(bundle=bundle), self._timeout)
+        return reply.bundle, codec.decode_catalog(reply.catalog)
+
+    async def status(self) -> dict[str, Any]:
+        """What `episode-broker status --json` prints."""
+        return codec.as_dict(await self._unary("Status", pb.StatusRequest(), _STATUS_TIMEOUT))
+
+    async def warm(self, bundle: str = "", *, split: str = "", tasks: Iterable[Task] = (), copies: int = 1) -> int:
+        """Deploys a split, or the given tasks, ahead of their seeds as slots allow. Returns how many episodes."""
+        request = pb.WarmRequest(bundle=bundle, split=split, tasks=map(codec.encode_reference, tasks), copies=copies)
+        return int((await self._unary("Warm", request, self._timeout)).episodes)
+
+    async def drain(self, timeout: float | None = None) -> int:
+        """Tells the broker to finish. Returns how many episodes are still open."""
+        return int((await self._unary("Drain", pb.DrainRequest(timeout=timeout), self._timeout)).open)
+
+    async def reload(self) -> None:
+        await self._unary("Reload", pb.ReloadRequest(), None)
+
+    async def list_episodes(self, query: pb.ListEpisodesRequest) -> AsyncIterator[pb.ListEpisodesResponse]:
+        async with self._stub() as stub:
+            async for episode in stub.ListEpisodes(query, metadata=self._credentials.metadata, timeout=self._timeout):
+                yield episode
+
+    async def _unary(self, method: str, request: object, timeout: float | None) -> Any:
+        async with self._stub() as stub:
+            return await getattr(stub, method)(request, metadata=self._credentials.metadata, timeout=timeout)
+
+    @contextlib.asynccontextmanager
+    async def _stub(self) -> AsyncIterator[Any]:
+        try:
+            async with dial(self.address, self._credentials) as channel:
+                yield BrokerServiceStub(channel)  # type: ignore[no-untyped-call]
+        except grpc.aio.AioRpcError as error:
+            raise explain(self.address, StreamBroken(error.details() or "", error.code())) from None

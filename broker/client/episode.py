@@ -1,0 +1,155 @@
+"""One episode, as a client plays it. The object holds only the id, so any process can make one for any episode."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import orjson
+
+from broker.client.link import Link
+from broker.episodes import (
+    MAX_ARGUMENT_BYTES,
+    MAX_BODY_BYTES,
+    MIB,
+    TOOL_NAME,
+    EpisodeFailed,
+    Failure,
+    Kind,
+    Output,
+    Task,
+    Tool,
+    Verdict,
+)
+from broker.wire import broker_pb2 as pb
+from broker.wire import codec
+
+CLOSED = Failure(Kind.CLOSED, "the episode was closed before it was scored.")
+
+
+class TooManyHeld(Exception):
+    """The request would wait for a slot, and `max_held` already do. Nothing has happened."""
+
+
+class Step(NamedTuple):
+    output: Output
+    number: int
+    """The call's place in the episode, from 1, or 0 if it never reached the episode."""
+    request: int
+
+
+@dataclass(slots=True)
+class Habits:
+    """What a client has learned of the broker's sources."""
+
+    whole_rows: bool = False
+
+
+class Episode:
+    __slots__ = ("_habits", "_link", "id")
+
+    def __init__(self, link: Link, habits: Habits, episode_id: str) -> None:
+        self.id = episode_id
+        self._link = link
+        self._habits = habits
+
+    async def call(self, tool: str, arguments: Mapping[str, Any] | bytes = b"{}") -> Output:
+        """Runs a tool, once the episode is deployed. Raises `EpisodeFailed` if the episode is masked."""
+        return (await self.step(tool, arguments if isinstance(arguments, bytes) else orjson.dumps(arguments))).output
+
+    async def tools(self) -> list[Tool]:
+        """The tools on offer now, once the episode is deployed. Raises `EpisodeFailed` if it is masked."""
+        return codec.decode_tools((await self._ask(pb.Request(episode=self.id, list_tools=codec.SIGNAL))).tools)
+
+    async def verify(
+        self,
+        reply: str = "",
+        *,
+        request: bytes = b"",
+        shown: Iterable[str] | None = None,
+        seen: int | None = None,
+        resends: bool = False,
+    ) -> Verdict:
+        """Scores the episode and frees its slot. A failure is a masked verdict, not an exception.
+
+        `reply` is the model's last reply. `request` is the verify request, which only a Gym server is sent.
+        """
+        try:
+            verify = pb.Verify(reply=codec.valid(reply), shown=codec.encode_names(shown), seen=seen, resends=resends)
+            frame = pb.Request(episode=self.id, verify=verify)
+            answer = await self._ask_whole(frame, frame.verify, "request", request)
+        except EpisodeFailed as failed:
+            self.give_up(failed.failure)
+            return Verdict(failure=failed.failure)
+        return codec.decode_verdict(answer.verdict)
+
+    async def close(self) -> None:
+        """Ends the episode unscored, unless it has ended. Raises `EpisodeFailed` if the broker cannot be reached."""
+        await self._ask(pb.Request(episode=self.id, close=codec.encode_failure(CLOSED)))
+
+    # What follows is for relays of HTTP, such as the facade.
+
+    def give_up(self, failure: Failure = CLOSED) -> None:
+        """Ends the episode with this failure, unless it has ended, without waiting."""
+        self._link.tell(pb.Request(episode=self.id, close=codec.encode_failure(failure)))
+
+    async def seed(
+        self,
+        bundle: str,
+        job: str,
+        task: Task,
+        *,
+        shown: Iterable[str] | None = None,
+        keyed: bool = False,
+        resends: bool = False,
+    ) -> None:
+        reference = pb.Task(split=codec.valid(task.split), index=task.index, task_id=codec.valid(task.task_id))
+        names = codec.encode_names(shown)
+        seed = pb.Seed(bundle=bundle, job=job, task=reference, shown=names, keyed=keyed, resends=resends)
+        frame = pb.Request(episode=self.id, seed=seed)
+        try:
+            self._habits.whole_rows = (await self._ask_whole(frame, frame.seed.task, "row", task.row)).whole
+        except asyncio.CancelledError:
+            if not keyed:  # nobody will ever learn its id
+                self.give_up()
+            raise
+
+    async def step(
+        self, tool: str, arguments: bytes, *, seen: int | None = None, resends: bool = False, key: bytes = b""
+    ) -> Step:
+        """`call`, with what the broker needs to tell an HTTP resend from a second call."""
+        if not TOOL_NAME.fullmatch(tool):
+            return Step(Output.unknown_tool(tool), 0, 0)
+        if len(arguments) > MAX_ARGUMENT_BYTES:
+            return Step(Output.arguments_too_large(), 0, 0)
+        call = pb.Call(tool=tool, arguments=arguments, seen=seen, resends=resends, key=key)
+        reply = await self._ask(pb.Request(episode=self.id, call=call), len(arguments))
+        return Step(codec.decode_output(reply.output), reply.step, reply.id)
+
+    def doubt(self, step: Step) -> None:
+        """Tells the broker that the step's reply may not have reached the caller."""
+        self._link.abandon(self.id, step.request, unsure=True)
+
+    async def _ask_whole(self, frame: pb.Request, part: object, field: str, whole: bytes) -> pb.Reply:
+        """Sends `whole` only to a broker that has asked for it."""
+        while True:
+            if self._habits.whole_rows:
+                frame.whole = True
+                setattr(part, field, whole)
+            if (size := frame.ByteSize()) > MAX_BODY_BYTES + MIB:
+                raise EpisodeFailed(Kind.TOO_LARGE, f"the {field} is over {MAX_BODY_BYTES // MIB} MiB.")
+            if not (reply := await self._ask(frame, size)).refusal:
+                return reply
+            self._habits.whole_rows = True
+
+    async def _ask(self, frame: pb.Request, size: int = 0) -> pb.Reply:
+        try:
+            reply = await self._link.ask(frame, size)
+        except asyncio.CancelledError:
+            self._link.abandon(self.id, frame.id)
+            raise
+        if reply.HasField("failure"):
+            raise EpisodeFailed(reply.failure.kind, reply.failure.reason)
+        if reply.refusal == pb.REFUSAL_TOO_MANY_HELD:
+            raise TooManyHeld
+        return reply

@@ -1,0 +1,192 @@
+"""A command's options are one pydantic model. Each field is a flag, an `EPISODE_BROKER_*` variable and a TOML key.
+
+A flag beats a variable, which beats the file, which beats the field's default.
+"""
+
+import argparse
+import difflib
+import ipaddress
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
+from pydantic.fields import FieldInfo
+
+from broker.episodes import MAX_NAME_LENGTH, MIB, BrokerError
+
+ENV_PREFIX = "EPISODE_BROKER_"
+MAX_CONFIG_BYTES = MIB
+_MAX_COUNT = 1_000_000
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError("it must be HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _check_address(address: str) -> str:
+    split_address(address)
+    return address
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+def _beside_config(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get(info.field_name, Path())
+    return (folder / path.expanduser()).absolute()
+
+
+Address = Annotated[str, AfterValidator(_check_address)]
+Seconds = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_not_a_flag)]
+Count = Annotated[int, Field(ge=0, le=_MAX_COUNT), BeforeValidator(_not_a_flag)]
+Positive = Annotated[int, Field(ge=1, le=_MAX_COUNT), BeforeValidator(_not_a_flag)]
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
+File = Annotated[Path, AfterValidator(_beside_config)]
+lower_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+def option(default: Any, metavar: str, description: str) -> Any:
+    """A field that is also a flag. A switch has no metavar."""
+    return Field(default, title=metavar, description=description)
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True)
+
+
+class LogOptions(Options):
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], lower_case] = option(
+        "info", "LEVEL", "debug, info, warning or error"
+    )
+    log_json: bool = option(False, "", "write logs as JSON lines")
+
+
+class JsonOptions(Options):
+    # pydantic's models have a method named json.
+    as_json: bool = Field(False, alias="json", title="", description="print JSON")
+
+
+Model = TypeVar("Model", bound=Options)
+
+
+def flags(model: type[Options]) -> dict[str, FieldInfo]:
+    return {name: field for name, field in _fields(model).items() if field.description}
+
+
+def _fields(model: type[Options]) -> dict[str, FieldInfo]:
+    return {field.alias or name: field for name, field in model.model_fields.items()}
+
+
+def add_flags(parser: argparse.ArgumentParser, model: type[Options]) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a TOML file with any of these flags as keys")
+    for name, field in flags(model).items():
+        flag = "--" + name.replace("_", "-")
+        if field.title:
+            default = f"{field.default:g}" if isinstance(field.default, float) else field.default
+            shown = "" if default in (None, "") else f" (default: {default})"
+            parser.add_argument(flag, metavar=field.title, help=f"{field.description}{shown}")
+        else:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=field.description)
+
+
+def config_path(arguments: argparse.Namespace) -> Path | None:
+    given = arguments.config or os.environ.get(ENV_PREFIX + "CONFIG")
+    return Path(given).expanduser().absolute() if given else None
+
+
+def read_options(model: type[Model], arguments: argparse.Namespace) -> Model:
+    path = config_path(arguments)
+    values = _keys(model, _read_toml(path), str(path)) if path else {}
+    folders = dict.fromkeys(values, path.parent) if path else {}
+    origins: dict[str, str] = {}
+    for name in flags(model):
+        variable, flag = ENV_PREFIX + name.upper(), "--" + name.replace("_", "-")
+        for origin, value in ((variable, os.environ.get(variable) or None), (flag, getattr(arguments, name))):
+            if value is not None:
+                values[name], origins[name] = value, origin
+                folders.pop(name, None)
+    return validated(model, values, lambda key: origins.get(key.replace("-", "_")) or f"{path}: {key}", folders)
+
+
+def validated(
+    model: type[Model], values: Mapping[str, Any], origin: Callable[[str], str], folders: Mapping[str, Path]
+) -> Model:
+    try:
+        return model.model_validate(values, context=folders)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        key = ".".join(map(str, error["loc"][:-1])) + "." + str(error["loc"][-1]).replace("_", "-")
+        problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        shown = "is missing" if error["type"] == "missing" else f"is {error['input']!r:.80}, but {problem}"
+        raise BrokerError(f"{origin(key.removeprefix('.'))} {shown}.") from None
+
+
+def read_bytes(path: Path, what: str, limit: int = MAX_CONFIG_BYTES) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit + 1)
+    except OSError as error:
+        raise BrokerError(f"cannot read {what} {path}: {error.strerror}. Check the path.") from None
+    if len(content) > limit:
+        raise BrokerError(f"{what} {path} is over the limit of {limit // MIB} MiB. Check the path.")
+    return content
+
+
+def read_text(path: Path, what: str, limit: int = MAX_CONFIG_BYTES) -> str:
+    try:
+        return read_bytes(path, what, limit).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise BrokerError(f"{what} {path} is not UTF-8. Save it as UTF-8.") from None
+
+
+def read_token(path: Path | None, variable: str) -> str:
+    """A token from its file, or else from the environment. Tokens are never flags, which other users can see."""
+    token = (read_text(path, "the token file") if path else os.environ.get(ENV_PREFIX + variable, "")).strip()
+    if (path and not token) or not (token.isascii() and token.isprintable()):
+        raise BrokerError(f"{path or ENV_PREFIX + variable} must hold one token: a single line of ASCII.")
+    return token
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path, "the config"))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BrokerError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _keys(model: type[Options], table: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """The table with its keys as field names, whatever their case and whether they use `-` or `_`."""
+    values: dict[str, Any] = {}
+    fields = _fields(model)
+    for key, value in table.items():
+        name = key.strip().lower().replace("-", "_")
+        if name in values:
+            raise BrokerError(f'{where}: "{key}" is set twice, in two spellings. Keep one.')
+        if name not in fields:
+            near = difflib.get_close_matches(name, fields, n=1)
+            fix = f'Did you mean "{near[0].replace("_", "-")}"?' if near else "See --help for the settings."
+            raise BrokerError(f'{where}: "{key}" is not a setting here. {fix}')
+        entry = (*get_args(fields[name].annotation), None, None)[1]
+        if isinstance(entry, type) and issubclass(entry, Options) and isinstance(value, dict):
+            value = {
+                title: _keys(entry, inner, f"{where}: [{name}.{title}]") if isinstance(inner, dict) else inner
+                for title, inner in value.items()
+            }
+        values[name] = value
+    return values

@@ -1,0 +1,54 @@
+"""How our processes start and end: one line for an error, enough descriptors, and a socket or the reason for none."""
+
+import argparse
+import gc
+import os
+import resource
+import socket
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import NoReturn
+
+from broker.episodes import BrokerError
+from broker_console.text import printable
+
+
+def new_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=command, description=description, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"{command} {version('episode-broker')}")
+    return parser
+
+
+def run_command(command: Callable[[], object]) -> NoReturn:
+    # gRPC's own log would add lines of C++ detail to errors that we already explain.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        command()
+        sys.stdout.flush()
+    except BrokerError as error:
+        sys.exit(f"error: {printable(str(error))}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os._exit(141)  # the reader, such as `head`, has had enough
+    sys.exit(0)
+
+
+def prepare_to_serve() -> None:
+    """Call once start-up is over."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # Thousands of requests in flight outlive the young generation, and make the collector walk the whole heap.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=65535)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise BrokerError(f"cannot listen on {host}:{port}: {cause}. Choose another address with {flag}.") from None
