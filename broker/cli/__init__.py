@@ -1,0 +1,1 @@
+"""The `episode-broker` command."""

@@ -1,0 +1,26 @@
+"""`episode-broker drain` and `episode-broker reload`."""
+
+import argparse
+import asyncio
+from typing import Annotated
+
+from pydantic import Field
+
+from broker.client.options import DialOptions
+from broker_console.options import option, read_options
+
+
+class DrainOptions(DialOptions):
+    timeout: Annotated[float, Field(ge=0)] | None = option(
+        None, "S", "how long open episodes get (default: the broker's drain-timeout)"
+    )
+
+
+def drain(arguments: argparse.Namespace) -> None:
+    options = read_options(DrainOptions, arguments)
+    print(f"draining, with {asyncio.run(options.admin().drain(options.timeout))} episodes open")
+
+
+def reload(arguments: argparse.Namespace) -> None:
+    asyncio.run(read_options(DialOptions, arguments).admin().reload())
+    print("reloaded")

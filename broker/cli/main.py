@@ -1,0 +1,49 @@
+"""Every subcommand: its name, its options and the function that runs it."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+from broker.cli import admin, check, episodes, serve, status, warm, worker
+from broker.client.options import DialOptions
+from broker.settings import ServeOptions
+from broker_console.options import Options, add_flags
+from broker_console.process import new_parser, run_command
+
+_SOURCE = "a folder or installed name (AgentEnv), http(s)://... (OpenEnv), gym+http://... or python:module:attribute"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = new_parser("episode-broker", "One shared pool of RL environment episodes.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str, model: type[Options], run: Callable[[Any], None]) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        add_flags(command, model)
+        command.set_defaults(run=run)
+        return command
+
+    add("serve", "serve one or more bundles", ServeOptions, serve.run).add_argument(
+        "sources", nargs="*", metavar="[NAME=]SOURCE", help=_SOURCE
+    )
+    add("status", "show slots, queues and workers", status.StatusOptions, status.run)
+    add("warm", "deploy episodes ahead of their seeds", warm.WarmOptions, warm.run).add_argument(
+        "bundle", metavar="BUNDLE", help="the bundle's name"
+    )
+    add("drain", "let open episodes finish, then end the broker", admin.DrainOptions, admin.drain)
+    add("reload", "make the broker read its config again", DialOptions, admin.reload)
+    add("episodes", "list episodes, or show one's timeline", episodes.EpisodesOptions, episodes.run).add_argument(
+        "episode", nargs="?", default="", metavar="EPISODE", help="an episode's id, as a masked verify reply gives it"
+    )
+    add("worker", "add this host's slots to a broker's pool", worker.WorkerOptions, worker.run).add_argument(
+        "source", nargs="?", default="", metavar="SOURCE", help="this host's copy (default: where the broker has it)"
+    )
+    add("check", "play one task of a source and report on it", check.CheckOptions, check.run).add_argument(
+        "source", metavar="SOURCE", help=_SOURCE
+    )
+    return parser
+
+
+def main() -> None:
+    arguments = build_parser().parse_args()
+    run_command(lambda: arguments.run(arguments))

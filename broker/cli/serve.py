@@ -1,0 +1,21 @@
+"""`episode-broker serve`."""
+
+import argparse
+from functools import partial
+
+import uvloop
+
+from broker.settings import read_settings
+from broker_console.logs import start_logging
+
+
+def _announce(address: str) -> None:
+    print(f"listening on {address}", flush=True)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from broker.service.server import serve
+
+    settings = read_settings(arguments)
+    start_logging(settings.options)
+    uvloop.run(serve(settings, partial(read_settings, arguments), _announce))

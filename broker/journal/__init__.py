@@ -1,0 +1,1 @@
+"""The journal: every episode's events, in one append-only SQLite table."""

@@ -1,0 +1,1 @@
+"""The gRPC server, which carries out the pool's decisions."""

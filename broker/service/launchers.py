@@ -1,0 +1,47 @@
+"""Chooses each bundle's launcher, and hands it the workers that outlived the last run."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+from broker.service.access import Access
+from broker.service.roster import Roster
+from broker.service.state_dir import StateDir
+from broker.settings import BrokerOptions
+from broker.wire.channel import Credentials
+from broker.workers.launcher import Health
+from broker.workers.local import LocalLauncher
+from broker.workers.scratch import Scratch
+from broker.workers.worker import Assignment
+from broker_console.options import LogOptions
+
+
+class Launchers:
+    def __init__(self, options: BrokerOptions, state: StateDir, access: Access) -> None:
+        self.port = 0
+        """The port that the broker listens on, once it does."""
+        self._options = options
+        self._state = state
+        self._access = access
+        self._survivors: dict[Roster, list[Scratch]] = {}
+
+    async def take_over(self, rosters: dict[str, Roster]) -> None:
+        for scratch in Scratch.all_in(self._state.workers):
+            owner = scratch.owner()
+            if owner and (roster := rosters.get(owner[1])) and not self._options.ray:
+                self._survivors.setdefault(roster, []).append(scratch)
+                roster.enrol(scratch.worker_id, self._options.worker_timeout).ours = True
+            else:
+                await asyncio.to_thread(scratch.reap)
+                for roster in rosters.values():
+                    roster.exited(scratch.worker_id, "ended while the broker was away")
+
+    async def launch(self, roster: Roster) -> Coroutine[Any, Any, None]:
+        """Returns what keeps the bundle's workers running until it closes."""
+        options = self._options
+        logs = LogOptions(log_level=options.log_level, log_json=options.log_json)
+        template = Assignment("", self._state.socket, options.broker_timeout, Credentials(self._access.worker_token))
+        return LocalLauncher(roster, self._state.workers, template, logs, self._survivors.pop(roster, [])).run()
+
+    def has_started(self, roster: Roster) -> bool:
+        return sum(roster.health(worker) is Health.READY for worker in roster.members) >= roster.table.workers

@@ -1,0 +1,100 @@
+"""`episode-broker serve`: the sockets, the signals and the state folder around a `Broker`."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+from collections.abc import Callable
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from broker.episodes import MIB, BrokerError
+from broker.journal.writer import Journal
+from broker.service.access import READERS, Access
+from broker.service.broker import Broker
+from broker.service.launchers import Launchers
+from broker.service.rpcs import Rpcs
+from broker.service.state_dir import claim_state_dir
+from broker.settings import Settings, default_state_dir
+from broker.wire import broker_pb2 as pb
+from broker.wire.broker_pb2_grpc import add_BrokerServiceServicer_to_server
+from broker.wire.channel import SHARED_OPTIONS
+from broker_console.options import split_address
+from broker_console.process import listen, prepare_to_serve
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["BrokerService"].full_name
+_LAST_REPLIES = 2.0
+"""Seconds for the last verdicts to leave before the streams are cut."""
+
+log = logging.getLogger(__name__)
+
+
+async def serve(settings: Settings, reread: Callable[[], Settings], announce: Callable[[str], None]) -> None:
+    """Serves until drained. `announce` is given the address once every bundle can play."""
+    options = settings.options
+    host, port = split_address(options.listen)
+    listen(host, port, "--listen").close()  # gRPC does not say why it cannot bind
+    folder = options.state_dir or (default_state_dir(options.listen) if port else None)
+    async with contextlib.AsyncExitStack() as stack:
+        state = stack.enter_context(claim_state_dir(folder))
+        access = Access(options, state.token)
+        journal = Journal(state.path if options.journal else None, options.journal_size * MIB, options.journal_age)
+        launchers = Launchers(options, state, access)
+        broker = Broker(settings, reread, journal, launchers)
+
+        server = grpc.aio.server(interceptors=[access], options=[*SHARED_OPTIONS, ("grpc.so_reuseport", 0)])
+        rpcs = Rpcs(broker)
+        add_BrokerServiceServicer_to_server(rpcs, server)  # type: ignore[no-untyped-call]
+        probe = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(probe, server)
+        reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+
+        async def set_serving(serving: bool) -> None:
+            statuses = health_pb2.HealthCheckResponse
+            for service in ("", _SERVICE):
+                await probe.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+        async def listening() -> None:
+            try:
+                if access.tls:
+                    launchers.port = server.add_secure_port(options.listen, access.tls)
+                else:
+                    launchers.port = server.add_insecure_port(options.listen)
+                server.add_insecure_port(state.socket)
+            except RuntimeError as error:
+                raise BrokerError(f"cannot listen: {error}. Choose another address with --listen.") from None
+            await set_serving(False)
+            await server.start()
+            stack.push_async_callback(server.stop, _LAST_REPLIES)
+            stack.callback(rpcs.finish_streams)
+            if options.web:
+                from broker.monitor.web import web_page
+
+                page = web_page(options.web, broker.status, lambda token: access.allows(token, READERS), options)
+                await stack.enter_async_context(page)
+
+        async def serving(now: bool) -> None:
+            await set_serving(now)
+            if now:
+                prepare_to_serve()
+                announce(f"{options.listen.rpartition(':')[0]}:{launchers.port}")
+
+        hangups = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, broker.drain, 0)
+        loop.add_signal_handler(signal.SIGTERM, lambda: broker.drain(0 if broker.clients.draining else None))
+        loop.add_signal_handler(signal.SIGHUP, hangups.set)
+        reloads = asyncio.create_task(_reload_on(hangups, broker))
+        stack.callback(reloads.cancel)
+        await broker.run(listening, serving)
+
+
+async def _reload_on(signalled: asyncio.Event, broker: Broker) -> None:
+    while await signalled.wait():
+        signalled.clear()
+        try:
+            await broker.reload()
+        except BrokerError as error:
+            log.error("kept the old config: %s", error)

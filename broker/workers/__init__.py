@@ -1,0 +1,1 @@
+"""The worker, which plays episodes, and the launchers that keep workers running."""

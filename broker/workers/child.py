@@ -1,0 +1,29 @@
+"""The process that `LocalLauncher` starts."""
+
+import contextlib
+import logging
+import os
+import pickle
+import sys
+
+from broker.episodes import BrokerError
+from broker.workers.process import play
+from broker_console.logs import start_logging
+
+
+def main() -> None:
+    assignment, scratch, logs = pickle.load(sys.stdin.buffer)
+    start_logging(logs)
+    try:
+        with contextlib.suppress(BrokerError):  # the broker reports it, if there still is one
+            play(assignment, scratch)
+    except BaseException:
+        logging.getLogger("broker").exception("the worker crashed", extra={"worker": assignment.id})
+        os._exit(1)
+    finally:
+        scratch.reap()
+    os._exit(0)  # a source's stray thread must not keep the process alive
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""Keeps a bundle's worker processes running on the broker's own host.
+
+Workers run in sessions of their own, so that Ctrl-C reaches only the broker and a killed broker leaves them playing.
+The next broker on the same state folder takes over those that survived, and reaps the rest.
+"""
+
+import asyncio
+import os
+import pickle
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from broker.workers.launcher import POLL_INTERVAL, Health, Roster, restart_pause
+from broker.workers.scratch import MARKER, Scratch, new_worker_id
+from broker.workers.worker import Assignment
+from broker_console.options import ENV_PREFIX, LogOptions
+
+_DIAL_TIMEOUT = 120.0
+_EXIT_GRACE = 3.0
+
+
+@dataclass
+class _Child:
+    scratch: Scratch
+    process: subprocess.Popen[bytes] | None
+    """None if an earlier broker started it."""
+    gone_since: float | None = None
+
+    def exit_cause(self) -> str | None:
+        if self.process is None:
+            return None if self.scratch.owner() else "ended"
+        if (status := self.process.poll()) is None:
+            return None
+        return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+class LocalLauncher:
+    def __init__(
+        self, roster: Roster, root: Path, template: Assignment, logs: LogOptions, survivors: list[Scratch]
+    ) -> None:
+        self._roster = roster
+        self._root = root
+        self._template = template
+        self._logs = logs
+        self._children = {scratch.worker_id: _Child(scratch, None) for scratch in survivors}
+        self._exited_at = 0.0
+
+    async def run(self) -> None:
+        roster = self._roster
+        try:
+            while self._children or not roster.closing.is_set():
+                for worker_id, child in list(self._children.items()):
+                    await self._look_at(worker_id, child)
+                self._keep(0 if roster.closing.is_set() else roster.table.workers)
+                await asyncio.sleep(POLL_INTERVAL)
+        finally:
+            for child in self._children.values():
+                child.scratch.reap()
+
+    async def _look_at(self, worker_id: str, child: _Child) -> None:
+        cause = child.exit_cause()
+        if cause is None and self._roster.health(worker_id) is Health.GONE:
+            child.gone_since = child.gone_since or time.monotonic()
+            cause = "was ended" if time.monotonic() - child.gone_since > _EXIT_GRACE else None
+        if cause:
+            await asyncio.to_thread(child.scratch.reap)
+            if child.process:
+                await asyncio.to_thread(child.process.wait)
+            del self._children[worker_id]
+            self._exited_at = time.monotonic()
+            self._roster.exited(worker_id, cause)
+
+    def _keep(self, wanted: int) -> None:
+        roster = self._roster
+        staying = [worker for worker in self._children if roster.health(worker) not in (Health.DRAINING, Health.GONE)]
+        for worker_id in sorted(staying, key=roster.held, reverse=True)[wanted:]:
+            roster.retire(worker_id)
+        ending = any(roster.health(worker) is Health.GONE for worker in self._children)
+        if roster.failed_starts and (
+            ending or time.monotonic() - self._exited_at < restart_pause(roster.failed_starts)
+        ):
+            return
+        for _ in range(wanted - len(staying)):
+            self._spawn()
+
+    def _spawn(self) -> None:
+        assignment = replace(self._template, id=new_worker_id(), bundle=self._roster.name)
+        scratch = Scratch(self._root / assignment.id)
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
+        self._roster.expect(assignment.id, _DIAL_TIMEOUT)
+        try:
+            scratch.create(os.getpid(), assignment.bundle)
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "broker.workers.child"],
+                stdin=subprocess.PIPE,
+                stdout=sys.stderr,
+                env=environment | {MARKER: assignment.id},
+                start_new_session=True,
+            )
+            self._children[assignment.id] = _Child(scratch, process)
+            assert process.stdin
+            with process.stdin:  # a pipe, so that the token is in no command line or environment
+                scratch.create(process.pid, assignment.bundle)
+                pickle.dump((assignment, scratch, self._logs), process.stdin)
+        except OSError as error:
+            self._exited_at = time.monotonic()
+            self._roster.exited(assignment.id, f"could not be started: {error}")

@@ -1,0 +1,213 @@
+"""One slot on a worker: a task that deploys an episode, takes its commands in turn, and always tears it down.
+
+The broker repeats its last command after a broken stream, so a command that has run is answered from memory.
+Whatever the source raises or returns, what leaves here is a well-formed report.
+"""
+
+import asyncio
+import functools
+import logging
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+
+from broker.episodes import (
+    MAX_BODY_BYTES,
+    MAX_OUTPUT_BYTES,
+    MIB,
+    Answer,
+    EpisodeFailed,
+    Failure,
+    Kind,
+    Output,
+    TaskIndex,
+    Tool,
+    Verdict,
+)
+from broker.sources import BadArguments, Episode, Source, SourceFull
+from broker.wire import broker_pb2 as pb
+from broker.wire import codec
+from broker_console.text import describe
+
+log = logging.getLogger(__name__)
+
+Send = Callable[[pb.Report, int], None]
+
+
+class Player:
+    def __init__(self, slot: int, source: Source, index: TaskIndex, send: Send) -> None:
+        self.closing_since: float | None = None
+        self._slot = slot
+        self._source = source
+        self._index = index
+        self._send = send
+        self._episode: Episode | None = None
+        self._tools: Sequence[Tool] = ()
+        self._names: frozenset[str] = frozenset()
+        self._steps: list[bytes] = []
+        self._output: pb.Report | None = None
+        self._outcome: pb.Report | None = None
+        """The verdict or failure after which nothing more is run."""
+        self._next: asyncio.Future[pb.Command | None] | None = None
+        self._working: asyncio.Task[None] | None = None
+
+    async def run(self, task: pb.Task) -> None:
+        try:
+            if self.closing_since is None:
+                await self._attempt(self._start(task), Kind.DEPLOY_FAILED, "the deploy")
+            while self.closing_since is None:
+                self._next = asyncio.get_running_loop().create_future()
+                if (command := await self._next) is None or self.closing_since is not None:
+                    break
+                if command.HasField("step"):
+                    await self._attempt(self._call(command.step), Kind.ENVIRONMENT_ERROR, "a tool call")
+                else:
+                    await self._attempt(self._score(command.score), Kind.SCORING_FAILED, "scoring")
+                del command  # it pins its whole batch in memory
+        finally:
+            if self._episode is not None:
+                try:
+                    await self._episode.close()
+                except Exception:
+                    log.exception("an episode failed to close")
+
+    def take(self, command: pb.Command, kind: str) -> None:
+        """A step, a score, or a start that is repeated."""
+        number = command.step.number
+        if kind == "start" and self._episode is not None:
+            self._report_started()
+        elif kind == "step" and number == len(self._steps) and self._output:
+            if pb.Step.FromString(self._steps[-1]).call != command.step.call:
+                self._conclude(Failure(Kind.UNCERTAIN_CALL, "two different calls were given the same step."))
+            else:
+                self._send(self._output, self._output.ByteSize())
+        elif self._outcome:
+            self._send(self._outcome, self._outcome.ByteSize())
+        elif self._next and not self._next.done():
+            if kind == "step" and number != len(self._steps) + 1:
+                self._conclude(Failure(Kind.UNCERTAIN_CALL, "the broker and the worker count different steps."))
+            else:
+                self._next.set_result(command)
+
+    def close(self, now: float) -> None:
+        if self.closing_since is None:
+            self.closing_since = now
+            if self._working:
+                self._working.cancel()
+            elif self._next and not self._next.done():
+                self._next.set_result(None)
+
+    async def _attempt(self, work: Awaitable[None], kind: Kind, what: str) -> None:
+        self._working = task = asyncio.current_task()
+        assert task
+        try:
+            await work
+        except EpisodeFailed as failed:
+            self._conclude(failed.failure)
+        except (Exception, asyncio.CancelledError) as error:
+            if self.closing_since is None:
+                if task.cancelling():
+                    raise
+                log.debug("%s raised", what, exc_info=True)
+                self._conclude(Failure(kind, f"{what} raised {describe(error)}"))
+        finally:
+            self._working = None
+            if self.closing_since is not None:
+                task.uncancel()
+
+    async def _start(self, task: pb.Task) -> None:
+        try:
+            self._episode = await self._source.start(self._index.find(codec.decode_task(task)))
+        except SourceFull:
+            self._outcome = pb.Report(slot=self._slot, full=codec.SIGNAL)
+            self._send(self._outcome, 0)
+        else:
+            self._report_started()
+
+    def _report_started(self) -> None:
+        steps = map(pb.Step.FromString, self._steps)
+        tools = self._read_tools()
+        report = pb.Report(slot=self._slot, tools=tools, started=pb.Started(steps=steps))
+        self._send(report, len(tools) + sum(map(len, self._steps)))
+
+    def _read_tools(self) -> bytes:
+        assert self._episode
+        self._tools = self._episode.tools
+        encoded, self._names = _listed(_Same(self._tools))
+        return encoded
+
+    async def _call(self, step: pb.Step) -> None:
+        assert self._episode
+        self._steps.append(step.SerializeToString())
+        self._output = None
+        tool = step.call.tool
+        try:
+            if tool in self._names or self._index.catalog.any_tool:
+                output = await self._episode.call(tool, step.call.arguments)
+            else:
+                output = Output.unknown_tool(tool)
+        except BadArguments as mistake:
+            output = Output(str(mistake), is_error=True)
+        tools = b"" if self._episode.tools is self._tools else self._read_tools()
+        report = pb.Report(slot=self._slot, step=len(self._steps), tools=tools, output=codec.encode_output(output))
+        if (size := report.ByteSize()) > MAX_OUTPUT_BYTES:
+            raise EpisodeFailed(Kind.TOO_LARGE, f'the output of "{tool}" is over {MAX_OUTPUT_BYTES // MIB} MiB.')
+        self._output = report
+        self._send(report, size)
+
+    async def _score(self, verify: pb.Verify) -> None:
+        assert self._episode
+        verdict = await self._episode.score(Answer(verify.reply, verify.request))
+        sound = _sound(verdict, must_add_up=not self._index.catalog.whole_rows)
+        report = pb.Report(slot=self._slot, verdict=codec.encode_verdict(sound))
+        if (size := report.ByteSize()) > MAX_BODY_BYTES:
+            raise EpisodeFailed(Kind.TOO_LARGE, f"the verdict is over {MAX_BODY_BYTES // MIB} MiB.")
+        self._outcome = report
+        self._send(report, size)
+
+    def _conclude(self, failure: Failure) -> None:
+        self._outcome = pb.Report(slot=self._slot, failure=codec.encode_failure(failure))
+        self._send(self._outcome, 0)
+
+
+class _Same:
+    """A cache key for a sequence of tools, by the tools' identity: a schema cannot be hashed."""
+
+    def __init__(self, tools: Sequence[Tool]) -> None:
+        self.tools = tuple(tools)
+        self._ids = tuple(map(id, self.tools))
+
+    def __hash__(self) -> int:
+        return hash(self._ids)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self._ids == other._ids
+
+
+@functools.lru_cache(maxsize=64)
+def _listed(same: _Same) -> tuple[bytes, frozenset[str]]:
+    if len(encoded := codec.encode_tools(same.tools)) > MAX_OUTPUT_BYTES:
+        raise EpisodeFailed(Kind.TOO_LARGE, f"the list of tools is over {MAX_OUTPUT_BYTES // MIB} MiB.")
+    return encoded, frozenset(tool.name for tool in same.tools)
+
+
+def _sound(verdict: Verdict, *, must_add_up: bool) -> Verdict:
+    """A verdict that a trainer can use: finite throughout, or masked with a reward of 0."""
+    scores = {name: score for name, score in verdict.scores.items() if _finite(score)}
+    if verdict.failure:
+        return replace(verdict, reward=0.0, components={}, scores=scores)
+    if not all(map(_finite, (verdict.reward, *verdict.components.values()))):
+        return Verdict.masked(
+            Kind.SCORING_FAILED, f"the reward or a component is not a finite number: {verdict!r:.200}"
+        )
+    total = sum(verdict.components.values())
+    if must_add_up and verdict.components and not math.isclose(total, verdict.reward, abs_tol=1e-9):
+        return Verdict.masked(Kind.SCORING_FAILED, f"the components add up to {total}, not to {verdict.reward}.")
+    return verdict if len(scores) == len(verdict.scores) else replace(verdict, scores=scores)
+
+
+def _finite(value: float) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, OverflowError):
+        return False

@@ -1,0 +1,235 @@
+"""A worker: it dials the broker, opens the source that it is told to, and plays the slots that it is given.
+
+Its episodes outlive a broken stream and a restarted broker. It gives them up only when told to, when stopped, or when
+the broker has been away for `timeout`, and then tears every one down.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import os
+import socket
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import tenacity
+
+from broker.episodes import MAX_BODY_BYTES, MIB, BrokerError, Kind, TaskIndex
+from broker.sources import Source
+from broker.sources.spec import SourceSpec
+from broker.wire import broker_pb2 as pb
+from broker.wire import codec
+from broker.wire.broker_pb2_grpc import BrokerServiceStub
+from broker.wire.channel import RECONNECT_WAIT, BrokerAbsent, Credentials, dial, explain
+from broker.wire.stream import Stream, StreamBroken, heartbeat_for
+from broker.workers.player import Player
+from broker_console.process import prepare_to_serve
+from broker_console.text import describe
+
+TEARDOWN_TIMEOUT = 60.0
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a worker is started with."""
+
+    id: str
+    broker: str
+    timeout: float
+    credentials: Credentials = field(default_factory=Credentials)
+    bundle: str = ""
+    source: str = ""
+    """This host's copy of the source, if it is not where the broker's is."""
+    slots: int = 0
+    host: str = field(default_factory=socket.gethostname)
+
+
+@dataclass(frozen=True)
+class _Opened:
+    source: Source
+    index: TaskIndex
+    ready: pb.Ready
+
+
+class Worker:
+    def __init__(self, assignment: Assignment, scratch: Path) -> None:
+        self._assignment = assignment
+        self._scratch = scratch
+        self._players: dict[int, Player] = {}
+        self._playing: dict[int, asyncio.Task[None]] = {}
+        self._errands: set[asyncio.Task[None]] = set()
+        self._spec: SourceSpec | None = None
+        self._opened: _Opened | None = None
+        self._opening = asyncio.Lock()
+        self._cleanup = contextlib.AsyncExitStack()
+        self._stream: Stream[pb.Report] | None = None
+        self._ready_on: Stream[pb.Report] | None = None
+        self._heard_at = time.monotonic()
+        self._welcomed = self._leaving = False
+        self._ended: asyncio.Future[BrokerError | None] = asyncio.get_running_loop().create_future()
+
+    def leave(self) -> None:
+        """Takes no more episodes, and ends when those in play have."""
+        self._leaving = True
+        self._report(pb.Report(leave=codec.SIGNAL))
+        if not self._players and not self._ready_on:
+            self.stop()
+
+    def stop(self, error: BrokerError | None = None) -> None:
+        if not self._ended.done():
+            self._ended.set_result(error)
+
+    async def run(self) -> None:
+        """Returns after a drain or `stop`. Raises `BrokerError` if it cannot serve."""
+        link = asyncio.create_task(self._stay_connected())
+        watch = asyncio.create_task(self._watch_teardowns())
+        try:
+            either: list[asyncio.Future[Any]] = [self._ended, link]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if link.done():
+                link.result()
+            if error := self._ended.result():
+                raise error
+        finally:
+            await self._wind_up(link, watch)
+
+    async def _wind_up(self, link: asyncio.Task[None], watch: asyncio.Task[None]) -> None:
+        self.stop()
+        self._ready_on = None
+        for task in (watch, *self._errands):
+            task.cancel()
+        await asyncio.wait([watch, *self._errands])
+        await self._close_slots(list(self._players))
+        if self._stream:  # the broker ends the stream when it has read this
+            self._stream.send(pb.Report(broken=codec.valid(str(self._ended.result() or "it was stopped."))))
+            await asyncio.wait([link], timeout=self._stream.heartbeat)
+        link.cancel()
+        await asyncio.wait([link])
+        await self._cleanup.aclose()
+
+    async def _stay_connected(self) -> None:
+        while not self._ended.done():
+            retry = tenacity.retry_if_result(lambda welcomed: not welcomed and not self._ended.done())
+            await tenacity.AsyncRetrying(wait=RECONNECT_WAIT, retry=retry)(self._connect)
+
+    async def _connect(self) -> bool:
+        me = self._assignment
+        async with dial(me.broker, me.credentials) as channel:
+            call = BrokerServiceStub(channel).Work(metadata=me.credentials.metadata)  # type: ignore[no-untyped-call]
+            self._stream = stream = Stream[pb.Report](call, pb.WorkRequest, heartbeat_for(me.timeout))
+            self._welcomed = False
+            join = pb.Join(worker=me.id, bundle=me.bundle, host=me.host, pid=os.getpid(), slots=me.slots)
+            join.held.extend(self._players)
+            stream.send(pb.Report(join=join))
+            try:
+                await stream.run(self._receive)
+            except StreamBroken as broken:
+                cause = explain(me.broker, broken)
+                if self._welcomed:
+                    self._heard_at = time.monotonic()
+                elif not isinstance(cause, BrokerAbsent) or time.monotonic() - self._heard_at > me.timeout:
+                    self.stop(cause)
+                return self._welcomed
+            finally:
+                self._stream = self._ready_on = None
+
+    def _report(self, report: pb.Report, size: int = 0) -> None:
+        """Dropped between streams: the broker asks again."""
+        if self._ready_on:
+            self._ready_on.send(report, size)
+
+    def _receive(self, command: pb.Command) -> None:
+        kind, slot = command.WhichOneof("kind") or "", command.slot
+        if self._ended.done():
+            return
+        if player := self._players.get(slot):
+            if kind == "close":
+                player.close(time.monotonic())
+            else:
+                player.take(command, kind)
+        elif kind == "start" and self._opened:
+            self._players[slot] = player = Player(slot, self._opened.source, self._opened.index, self._report)
+            self._playing[slot] = asyncio.create_task(self._play(slot, player, command.start))
+        elif kind == "close":
+            self._report(pb.Report(slot=slot, closed=codec.SIGNAL))
+        elif kind == "welcome" and self._stream:
+            self._welcomed = True
+            self._stream.set_heartbeat(command.welcome.heartbeat)
+            errand = asyncio.create_task(self._get_ready(command.welcome, self._stream))
+            self._errands.add(errand)
+            errand.add_done_callback(self._errands.discard)
+        elif kind == "dismiss":
+            self.stop(BrokerError(command.dismiss) if command.dismiss else None)
+        else:
+            self._report(
+                pb.Report(slot=slot, failure=pb.Failure(kind=Kind.LOST, reason="its worker no longer has it."))
+            )
+
+    async def _play(self, slot: int, player: Player, task: pb.Task) -> None:
+        try:
+            await player.run(task)
+        finally:
+            del self._players[slot], self._playing[slot]
+            self._report(pb.Report(slot=slot, closed=codec.SIGNAL))
+
+    async def _close_slots(self, slots: list[int]) -> None:
+        tasks = [self._playing[slot] for slot in slots if slot in self._players]
+        for slot in slots:
+            if player := self._players.get(slot):
+                player.close(time.monotonic())
+        if tasks:
+            await asyncio.wait(tasks, timeout=TEARDOWN_TIMEOUT)
+
+    async def _watch_teardowns(self) -> None:
+        """A teardown that hangs has leaked something that only the end of this process can release."""
+        while True:
+            await asyncio.sleep(TEARDOWN_TIMEOUT / 10)
+            for slot, player in self._players.items():
+                if player.closing_since is not None and time.monotonic() - player.closing_since > TEARDOWN_TIMEOUT:
+                    if not self._leaving:
+                        log.warning("a teardown hangs, so this worker drains", extra={"worker": self._assignment.id})
+                    self.leave()
+                    self._report(pb.Report(slot=slot, closed=codec.SIGNAL))
+
+    async def _get_ready(self, welcome: pb.Welcome, stream: Stream[pb.Report]) -> None:
+        spec = SourceSpec(welcome.source, welcome.sandbox, welcome.reward)
+        try:
+            if self._spec not in (None, spec):
+                raise BrokerError(f'the source of bundle "{welcome.bundle}" has changed. Start the worker again.')
+            self._spec = spec
+            async with asyncio.timeout(welcome.open_timeout), self._opening:
+                self._opened = self._opened or await self._open(spec)
+        except BrokerError as error:
+            return self.stop(error)
+        except (Exception, SystemExit) as error:
+            log.debug("the source failed to open", exc_info=True)
+            fix = "Run with --log-level debug for the traceback."
+            return self.stop(BrokerError(f"opening {spec.source} raised {describe(error)}. {fix}"))
+        await self._close_slots(list(welcome.fenced))
+        if stream is self._stream:
+            report = pb.Report(ready=self._opened.ready)
+            if welcome.wants_catalog:
+                report.ready.catalog.CopyFrom(codec.encode_catalog(self._opened.index.catalog))
+            self._ready_on = stream
+            if self._leaving:
+                self.leave()
+            self._report(report, report.ByteSize())
+
+    async def _open(self, spec: SourceSpec) -> _Opened:
+        spec = replace(spec, source=self._assignment.source or spec.source)
+        digest = spec.digest()
+        source = spec.load(self._scratch)
+        catalog = await source.open()
+        self._cleanup.push_async_callback(source.close)
+        encoded = codec.encode_catalog(catalog).SerializeToString(deterministic=True)
+        if len(encoded) > MAX_BODY_BYTES:
+            raise BrokerError(f"the tasks of {spec.source} take over {MAX_BODY_BYTES // MIB} MiB. Split the bundle.")
+        prepare_to_serve()
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        ready = pb.Ready(digest=digest, catalog_digest=hashlib.sha256(encoded).hexdigest(), cores=cores)
+        return _Opened(source, TaskIndex(catalog), ready)
