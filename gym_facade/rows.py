@@ -1,0 +1,76 @@
+"""What the facade needs from Gym's rows and transcripts. Any field may be missing or of the wrong type."""
+
+import hashlib
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from gym_facade.bodies import Refused, dumps
+
+RESERVED = frozenset({"verify", "seed_session", "close_session", "aggregate_metrics", "reverify_mode", "mcp"})
+PARAMS = "responses_create_params"
+
+_MAX_MARKS = 16
+_MARK = 8
+_UNMARKED = (PARAMS, "response", "agent_ref")
+
+Fields = dict[str, Any]
+
+
+def tools_shown(row: Fields) -> list[str] | None:
+    if not isinstance(params := row.get(PARAMS), dict):
+        return None
+    return [tool["name"] for tool in _objects(params.get("tools")) if isinstance(tool.get("name"), str)]
+
+
+def typed_key(request: Fields, *scope: str) -> str | None:
+    """The episode that a typed seed or close names, the same through any facade."""
+    if (session := request.get("resources_session_id")) is None:
+        return None
+    episode = request.get("episode_id")
+    if not (isinstance(session, str) and session and isinstance(episode, dict)):
+        raise Refused(422, "a resources_session_id is a string, and comes with an episode_id {rollout_id, attempt}.")
+    key = dumps([*scope, session, episode.get("rollout_id"), episode.get("attempt", 0)])
+    return hashlib.sha256(key).hexdigest()[:32]
+
+
+def marks(row: Fields) -> bytes:
+    """A model can post to /verify. It cannot repeat the row's fields outside the prompt, which it has never seen."""
+    names = [name for name in sorted(row, key=lambda name: name != "task_id") if _is_marked(name, row[name])]
+    return b"".join(_mark(name, row[name]) for name in names[:_MAX_MARKS])
+
+
+def is_verify_of(request: Fields, seeded: bytes) -> bool:
+    if not (isinstance(request.get(PARAMS), dict) and isinstance(request.get("response"), dict)):
+        return False
+    found = {_mark(name, value) for name, value in request.items() if _is_marked(name, value)}
+    return all(seeded[start : start + _MARK] in found for start in range(0, len(seeded), _MARK))
+
+
+def last_reply(response: Fields) -> str:
+    for item in reversed(list(_objects(response.get("output")))):
+        if item.get("type", "message") == "message" and item.get("role", "assistant") == "assistant":
+            content = item.get("content")
+            parts = [content] if isinstance(content, str) else [part.get("text") for part in _objects(content)]
+            return "".join(part for part in parts if isinstance(part, str))
+    return ""
+
+
+def called_a_route(response: Fields) -> bool:
+    """Whether the model called a tool whose name could have been read as /verify or /close_session."""
+    names = (item.get("name") for item in _objects(response.get("output")) if item.get("type") == "function_call")
+    return any(isinstance(name, str) and ("verify" in name or "close_session" in name or "%" in name) for name in names)
+
+
+def _objects(value: object) -> Iterator[Fields]:
+    return (item for item in (value if isinstance(value, list) else ()) if isinstance(item, dict))
+
+
+def _is_marked(name: str, value: object) -> bool:
+    return value is not None and name not in _UNMARKED and not name.startswith("_")
+
+
+def _mark(name: str, value: object) -> bytes:
+    return b"%08x" % zlib.crc32(dumps([name, value], orjson.OPT_SORT_KEYS))

@@ -1,0 +1,80 @@
+"""Runs the facade: checks what can be checked, then serves in one process or several."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import sys
+import tempfile
+from functools import partial
+
+import uvicorn
+from uvicorn.supervisors import Multiprocess
+
+from broker.client import BrokerAbsent, Client, Credentials
+from broker.episodes import BrokerError, choose_bundle
+from broker_console.logs import start_logging
+from broker_console.options import is_loopback
+from broker_console.process import listen
+from gym_facade.app import Facade
+from gym_facade.connection import KEEP_ALIVE, Connection
+from gym_facade.metrics import SHARED_FOLDER
+from gym_facade.options import FacadeOptions
+
+_BACKLOG = 65535
+_STOP_TIMEOUT = 2
+"""Seconds. Requests still open after it are hung up on, and Gym sends them to the facade that takes our place."""
+
+log = logging.getLogger(__name__)
+
+
+def serve(options: FacadeOptions) -> None:
+    start_logging(options)
+    credentials = options.credentials()
+    if not (options.insecure or is_loopback(options.host)):
+        raise BrokerError(
+            f"{options.host} is open to other hosts, and Gym's routes take no token. Use 127.0.0.1, or pass --insecure."
+        )
+    with listen(options.host, options.port, "--port") as socket, contextlib.ExitStack() as stack:
+        asyncio.run(_check_broker(options, credentials))
+        config = uvicorn.Config(
+            partial(_create_app, options, credentials),
+            factory=True,
+            workers=options.workers,
+            loop="uvloop",
+            http=Connection,
+            ws="none",
+            lifespan="on",
+            backlog=_BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE,
+            timeout_graceful_shutdown=_STOP_TIMEOUT,
+            timeout_worker_healthcheck=60,
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
+        )
+        print(f"listening on http://{options.host}:{socket.getsockname()[1]}", flush=True)
+        if options.workers == 1:
+            # uvicorn raises the signal again when it has stopped. As an exit, that lets our callers clean up.
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+            uvicorn.Server(config).run([socket])
+        else:
+            os.environ[SHARED_FOLDER] = stack.enter_context(tempfile.TemporaryDirectory(prefix="gym-facade-"))
+            Multiprocess(config, [socket]).run()
+
+
+def _create_app(options: FacadeOptions, credentials: Credentials) -> Facade:
+    start_logging(options)  # again, for a process of its own
+    return Facade(options, credentials)
+
+
+async def _check_broker(options: FacadeOptions, credentials: Credentials) -> None:
+    try:
+        status = await Client(options.broker, credentials=credentials).status()
+    except BrokerAbsent as absent:
+        log.warning("%s Requests will wait for it for %g s.", absent, options.broker_timeout)
+    else:
+        choose_bundle(options.bundle, [bundle["name"] for bundle in status["bundles"]])

@@ -1,0 +1,253 @@
+"""Our own commands as real processes on loopback, and a rollout as Gym's agent plays one.
+
+The `stack` fixture ends whatever it started, and fails a test in which one of those processes printed a traceback.
+"""
+
+import asyncio
+import contextlib
+import io
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import aiohttp
+import orjson
+import psutil
+
+from broker.client import Client
+from broker.workers.scratch import Scratch
+from tests import counting
+from tests.upstreams import ROOT, free_port
+
+BIN = Path(sys.executable).parent
+PATIENCE = 120
+
+
+async def until(condition, what="the condition"):
+    """Waits for a condition that only another process can bring about, and returns its value."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := await result if asyncio.iscoroutine(result := condition()) else result):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        await asyncio.sleep(0.02)
+    return value
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Process:
+    def __init__(self, command, log, environment, cwd):
+        self.command, self.log, self._environment, self._cwd = list(map(str, command)), log, environment, cwd
+        self.start()
+
+    def start(self, *more):
+        """Starts it, or starts it again with the same arguments and these."""
+        with self.log.open("ab") as log:
+            self._from = log.tell()
+            self.popen = subprocess.Popen(
+                [*self.command, *more],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=self._environment,
+                cwd=self._cwd,
+            )
+        self.pid = self.popen.pid
+        return self
+
+    @property
+    def output(self):
+        return self.log.read_bytes()[self._from :].decode(errors="replace")
+
+    async def listening(self):
+        def address():
+            assert self.popen.poll() is None, f"{self.command} ended:\n{self.output}"
+            return re.search(r"listening on (\S+)\n", self.output)
+
+        self.address = self.url = (await until(address, "the listening line"))[1]
+        return self
+
+    def signal(self, number):
+        self.popen.send_signal(number)
+
+    async def ended(self):
+        await until(lambda: self.popen.poll() is not None, f"the end of {self.command}")
+        return self.popen.returncode
+
+    async def kill(self):
+        self.popen.kill()
+        await self.ended()
+
+    async def restart(self, *more):
+        await self.kill()
+        return await self.start(*more).listening()
+
+
+class Stack:
+    def __init__(self, folder):
+        self.folder = folder
+        self.processes = []
+        self.counting = folder / "counting"
+        self.counting.mkdir()
+        ours = {"COUNTING_DIR": str(self.counting), "XDG_STATE_HOME": str(folder / "state"), "PYTHONPATH": str(ROOT)}
+        self.environment = os.environ | ours
+
+    def start(self, command, *arguments, env=None, cwd=ROOT):
+        log = self.folder / f"{len(self.processes)}-{Path(command).name}.log"
+        self.processes.append(Process([BIN / command, *arguments], log, self.environment | (env or {}), cwd))
+        return self.processes[-1]
+
+    async def run(self, command, *arguments, **options):
+        """Runs a command to its end. Returns its status and all that it printed."""
+        process = self.start(command, *arguments, **options)
+        return await process.ended(), process.output
+
+    async def broker(self, *arguments, source=counting.SOURCE, **options):
+        """On a port of its own, which it keeps across `restart`."""
+        sources = [source] if source else []
+        listen = f"--listen=127.0.0.1:{free_port()}"
+        return await self.start("episode-broker", "serve", *sources, listen, *arguments, **options).listening()
+
+    async def facade(self, broker, *arguments, **options):
+        address = getattr(broker, "address", broker)
+        serve = ["serve", f"--broker={address}", f"--port={free_port()}", *arguments]
+        return await self.start("gym-facade", *serve, **options).listening()
+
+    def worker(self, broker, *arguments, **options):
+        address = getattr(broker, "address", broker)
+        return self.start("episode-broker", "worker", f"--broker={address}", *arguments, **options)
+
+    def switch(self, name, on=True, text=""):
+        """Turns one of the counting environment's faults on or off."""
+        (self.counting / name).write_text(text) if on else (self.counting / name).unlink()
+
+    def events(self, kind=None):
+        """What the counting environment has done, as lists of words."""
+        path = self.counting / "events"
+        lines = [line.split(" ") for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+        return [words for words in lines if kind in (None, words[0])]
+
+    def most_at_once(self):
+        held = most = 0
+        for words in self.events():
+            held += {"start": 1, "close": -1}.get(words[0], 0)
+            most = max(most, held)
+        return most
+
+    def close(self):
+        for process in reversed(self.processes):
+            process.signal(signal.SIGCONT)
+            process.signal(signal.SIGINT)
+        for switch in self.counting.glob("hold-*"):
+            switch.unlink()
+        stuck = []
+        for process in self.processes:
+            try:
+                process.popen.wait(PATIENCE)
+            except subprocess.TimeoutExpired:
+                stuck.append(process.command)
+                process.popen.kill()
+        for record in list(self.folder.rglob("owner.json")):  # workers of a broker that a test killed
+            Scratch(record.parent).reap()
+        assert not stuck
+        for process in self.processes:
+            assert "Traceback" not in (log := process.log.read_text(errors="replace")), log[-6000:]
+
+
+async def status(broker):
+    return await Client(broker.address).status()
+
+
+async def usage(broker, bundle=0):
+    """A bundle's usage, with its slots by state at the top level, and `held_slots` for their sum."""
+    found = (await status(broker))["bundles"][bundle]["usage"]
+    return found | found["slots"] | {"held_slots": sum(found["slots"].values())}
+
+
+async def until_usage(broker, bundle=0, **wanted):
+    async def reached():
+        found = await usage(broker, bundle)
+        return found if all(found[name] == value for name, value in wanted.items()) else None
+
+    return await until(reached, f"usage {wanted}")
+
+
+def response(reply="Done.", *calls):
+    """A model's response, with calls to the named tools before its reply."""
+    items = [{"type": "function_call", "name": name, "arguments": "{}", "call_id": "c"} for name in calls]
+    content = [{"type": "output_text", "text": reply, "annotations": []}]
+    return {"output": [*items, {"type": "message", "role": "assistant", "content": content}]}
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+    cookies: dict
+
+    @property
+    def text(self):
+        return self.body.decode()
+
+    @property
+    def json(self):
+        return orjson.loads(self.body)  # as Gym reads it
+
+
+@contextlib.asynccontextmanager
+async def gym_session(limit=0):
+    """An HTTP session with the settings of Gym's."""
+    connector = aiohttp.TCPConnector(limit=0, limit_per_host=limit, keepalive_timeout=15)
+    options = {"timeout": aiohttp.ClientTimeout(), "cookie_jar": aiohttp.DummyCookieJar()}
+    async with aiohttp.ClientSession(connector=connector, **options) as session:
+        yield session
+
+
+class Rollout:
+    """Like Gym's agent, it adopts each reply's cookies and resends a dropped request."""
+
+    def __init__(self, session, url, row=None, *, adopts=True, headers=None):
+        self.session, self.url, self.row = session, getattr(url, "url", url), counting.row() if row is None else row
+        self.cookies, self.adopts, self.headers = {}, adopts, headers or {}
+
+    async def post(self, path, body=None, *, url=None, headers=None):
+        data = body if isinstance(body, bytes) else json.dumps({} if body is None else body).encode()
+        target, headers = f"{getattr(url, 'url', url) or self.url}/{path}", self.headers | (headers or {})
+        while True:
+            try:
+                reply = await self.session.post(target, data=io.BytesIO(data), cookies=self.cookies, headers=headers)
+                break
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                await asyncio.sleep(0.5)
+        cookies = {name: morsel.value for name, morsel in reply.cookies.items()}
+        if self.adopts or not self.cookies:
+            self.cookies = cookies
+        return Reply(reply.status, await reply.read(), cookies)
+
+    async def seed(self, **options):
+        reply = await self.post("seed_session", self.row, **options)
+        assert reply.status == 200, reply
+        return self
+
+    async def call(self, tool, arguments=None, **options):
+        return (await self.post(tool, arguments, **options)).text
+
+    async def verify(self, transcript=None, **options):
+        reply = await self.post("verify", self.row | {"response": transcript or response()}, **options)
+        assert reply.status == 200, reply
+        return reply.json
+
+    async def count_to(self, count, **arguments):
+        await self.seed()
+        for _ in range(count):
+            await self.call("increment", arguments)
+        return await self.verify()
