@@ -1,9 +1,11 @@
 """The `gym-facade` command."""
 
 import argparse
+from pathlib import Path
 
 from broker_console.options import add_flags, read_options
 from broker_console.process import new_parser, run_command
+from gym_facade.export.options import ExportOptions
 from gym_facade.options import FacadeOptions
 
 
@@ -14,6 +16,14 @@ def build_parser() -> argparse.ArgumentParser:
     serve = commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False)
     add_flags(serve, FacadeOptions)
     serve.set_defaults(run=_serve)
+    summary = "write a resources server that Gym launches, with its configs and rows"
+    export = commands.add_parser("export", help=summary, description=summary, allow_abbrev=False)
+    export.add_argument(
+        "source", metavar="SOURCE", help="what `episode-broker serve` takes, or a bundle's name on --broker"
+    )
+    export.add_argument("root", metavar="ROOT", type=Path, help="where resources_servers/NAME goes")
+    add_flags(export, ExportOptions)
+    export.set_defaults(run=_export)
     return parser
 
 
@@ -21,6 +31,12 @@ def _serve(arguments: argparse.Namespace) -> None:
     from gym_facade.serve import serve
 
     serve(read_options(FacadeOptions, arguments))
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from gym_facade.export.command import export
+
+    export(arguments.source, arguments.root, read_options(ExportOptions, arguments))
 
 
 def main() -> None:

@@ -1,0 +1,48 @@
+"""What `gym-facade export` can be told."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
+
+from broker.client.options import DialOptions
+from broker_console.options import Address, Name, Positive, option
+
+_MAX_NAME = 64
+# It becomes a folder, a Python project and a key that Hydra must be able to override.
+_SERVER_NAME = re.compile(rf"[A-Za-z][A-Za-z0-9_-]{{0,{_MAX_NAME - 1}}}")
+
+
+def _check_name(name: str) -> str:
+    if not _SERVER_NAME.fullmatch(name):
+        raise ValueError(f"it must start with a letter, and hold at most {_MAX_NAME} letters, digits, _ and -")
+    return name
+
+
+def server_name(bundle: str) -> str:
+    """The nearest name to a bundle's that a server can have."""
+    name = re.sub(r"[^A-Za-z0-9_-]+", "_", bundle)
+    return (name if name[:1].isalpha() else f"env_{name}")[:_MAX_NAME]
+
+
+class ExportOptions(DialOptions):
+    broker: Address = option("", "HOST:PORT", "the broker that the server dials (default: it runs one of its own)")
+    name: Annotated[str, AfterValidator(_check_name)] = option("", "NAME", "the server's name (default: the bundle's)")
+    sandbox: str = option("", "NAME", "for the server's own broker: where AgentEnv deploys, such as local")
+    reward: str = option("", "STEP", "for the server's own broker: the score that is the reward")
+    capacity: Positive | None = option(None, "N", "for the server's own broker: most episodes at once")
+    replay: bool = option(False, "", "for the server's own broker: deploy a lost episode again and repeat its calls")
+    job: Name = option("", "NAME", "the job of every Gym run (default: each run is a job of its own)")
+    mcp: bool = option(False, "", "also serve each episode's tools over MCP")
+    package: str = option("", "PATH|URL", "where Gym installs episode-broker from (default: where this copy came from)")
+    force: bool = option(False, "", "overwrite files that were edited")
+
+    def for_facade(self) -> dict[str, Any]:
+        """A token's file is named, and never read into an export."""
+        return self._given("job", "mcp", *(DialOptions.model_fields if self.broker else ()))
+
+    def for_own_broker(self) -> dict[str, Any]:
+        return self._given("sandbox", "reward", "capacity", "replay")
+
+    def _given(self, *names: str) -> dict[str, Any]:
+        return self.model_dump(mode="json", include=set(names), exclude_defaults=True)
