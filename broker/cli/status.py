@@ -1,11 +1,28 @@
-"""`episode-broker status`."""
+"""`episode-broker status`. It needs a broker to begin with; `--watch` then waits for one that goes away."""
 
 import argparse
 import asyncio
+import contextlib
 import json
+import sys
+import time
+from collections.abc import AsyncIterator
+from typing import Any
 
+from google.protobuf.json_format import ParseDict
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from broker.client import BrokerAbsent, Client
 from broker.client.options import DialOptions
+from broker.monitor.terminal import draw
+from broker.monitor.view import view_of
+from broker.wire import broker_pb2 as pb
 from broker_console.options import JsonOptions, option, read_options
+from broker_console.text import printable
+
+_INTERVAL = 1.0
 
 
 class StatusOptions(JsonOptions, DialOptions):
@@ -13,5 +30,61 @@ class StatusOptions(JsonOptions, DialOptions):
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options = read_options(StatusOptions, arguments)
-    print(json.dumps(asyncio.run(options.admin().status()), indent=2))
+    asyncio.run(_show(read_options(StatusOptions, arguments)))
+
+
+async def _show(options: StatusOptions) -> None:
+    client, console = options.admin(), Console()
+    status = await client.status()
+    if options.watch and options.as_json:
+        await _print_lines(client, status)
+    elif options.watch:
+        await _keep_drawing(client, status, console)
+    elif options.as_json:
+        print(json.dumps(status, indent=2))
+    else:
+        console.print(_drawn(status, console))
+
+
+async def _print_lines(client: Client, first: dict[str, Any]) -> None:
+    async for status in _following(client, first):
+        if status is None:
+            print(_away(client), file=sys.stderr)
+        else:
+            print(json.dumps(status), flush=True)
+
+
+async def _keep_drawing(client: Client, first: dict[str, Any], console: Console) -> None:
+    """In place on a terminal, and one frame after another elsewhere."""
+    with contextlib.ExitStack() as stack:
+        live = stack.enter_context(Live(console=console, auto_refresh=False)) if console.is_interactive else None
+        async for status in _following(client, first):
+            heading = Text(f"{printable(client.address)} at {time.strftime('%H:%M:%S')}", "dim")
+            frame = Group(heading, Text(_away(client), "bold red") if status is None else _drawn(status, console))
+            if live:
+                live.update(frame, refresh=True)
+            else:
+                console.print(frame, Text())
+
+
+async def _following(client: Client, first: dict[str, Any]) -> AsyncIterator[dict[str, Any] | None]:
+    """Each status in turn, and one None for each time that the broker goes away."""
+    present = True
+    yield first
+    while True:
+        await asyncio.sleep(_INTERVAL)
+        try:
+            status = await client.status()
+        except BrokerAbsent:
+            status = None
+        if present or status is not None:
+            yield status
+        present = status is not None
+
+
+def _away(client: Client) -> str:
+    return f"no broker answers at {printable(client.address)}. Waiting for it to come back."
+
+
+def _drawn(status: dict[str, Any], console: Console) -> Group:
+    return draw(view_of(ParseDict(status, pb.StatusResponse())), console.width)

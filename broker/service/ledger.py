@@ -1,14 +1,21 @@
 """What has become of a bundle's episodes, in all and by job, in bounded memory."""
 
+import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from broker.episodes import MAX_NAME_LENGTH, Kind
+from broker.monitor.advice import Limit
 from broker.wire import broker_pb2 as pb
 
 MAX_JOBS = 64
-_MAX_KINDS = 32
+_OUR_KINDS = frozenset(Kind)
+_MAX_OTHER_KINDS = 16
 _RECENT_EPISODES = 50
+_RECENT_SECONDS = 300.0
+_RECENT_QUEUEING = 10.0
+"""Seconds with a queue over which its causes are weighed."""
 
 
 class Phase(IntEnum):
@@ -21,13 +28,16 @@ class Phase(IntEnum):
     MODEL = 4
 
 
+def by_phase(seconds: list[float]) -> dict[str, float]:
+    return {phase.name.lower(): seconds[phase] for phase in Phase}
+
+
 def no_time() -> list[float]:
     return [0.0] * len(Phase)
 
 
 @dataclass(slots=True)
 class Tally:
-    ended: int = 0
     scored: int = 0
     reward: float = 0.0
     calls: int = 0
@@ -35,31 +45,41 @@ class Tally:
     masked: dict[str, tuple[int, str]] = field(default_factory=dict)
     seconds: list[float] = field(default_factory=no_time)
     recent: list[float] = field(default_factory=no_time)
+    timed: int = 0
+    timed_at: float = 0.0
 
     def add(self, verdict: pb.Verdict, spent: list[float], calls: int, replays: int) -> None:
-        self.ended += 1
         self.calls += calls
         self.replays += replays
         if verdict.HasField("failure"):
-            kind = verdict.failure.kind
-            kind = kind if kind in self.masked or len(self.masked) < _MAX_KINDS else "other"
+            kind = self._bounded(verdict.failure.kind[:MAX_NAME_LENGTH])
             self.masked[kind] = self.masked.get(kind, (0, ""))[0] + 1, verdict.failure.reason
         else:
             self.scored += 1
-            self.reward += (verdict.reward - self.reward) / self.scored
-        window = min(self.ended, _RECENT_EPISODES)
+            self.reward += verdict.reward / self.scored - self.reward / self.scored  # which cannot overflow
         for phase, seconds in enumerate(spent):
             self.seconds[phase] += seconds
-            self.recent[phase] += (seconds - self.recent[phase]) / window
+        # A row that was refused took no time, and an expired episode's wait was not the model's.
+        if any(spent) and verdict.failure.kind != Kind.EXPIRED:
+            self.timed, self.timed_at = min(self.timed + 1, _RECENT_EPISODES), time.monotonic()
+            for phase, seconds in enumerate(spent):
+                self.recent[phase] += (seconds - self.recent[phase]) / self.timed
+
+    def _bounded(self, kind: str) -> str:
+        known = kind in _OUR_KINDS or kind in self.masked
+        return kind if known or len(self.masked.keys() - _OUR_KINDS) < _MAX_OTHER_KINDS else "other"
+
+    def lately(self, now: float) -> dict[str, float]:
+        """Mean seconds by phase, or nothing if no episode has ended for a while."""
+        return by_phase(self.recent) if self.timed and now - self.timed_at < _RECENT_SECONDS else {}
 
     def usage(self) -> pb.Usage:
-        names = [phase.name.lower() for phase in Phase]
         return pb.Usage(
             scored=self.scored % 2**32,
             mean_reward=self.reward,
             masked=[pb.Masked(kind=kind, count=n, latest_reason=why) for kind, (n, why) in sorted(self.masked.items())],
-            seconds=dict(zip(names, self.seconds, strict=True)),
-            recent_seconds=dict(zip(names, self.recent, strict=True)),
+            seconds=by_phase(self.seconds),
+            recent_seconds=by_phase(self.recent),
             calls=self.calls % 2**32,
             replays=self.replays,
         )
@@ -69,6 +89,17 @@ class Ledger:
     def __init__(self) -> None:
         self.total = Tally()
         self.jobs: OrderedDict[str, Tally] = OrderedDict()
+        self._limits: dict[Limit, float] = {}
+
+    @property
+    def limit(self) -> Limit | None:
+        """What has mostly held the queue back of late. It outlasts the queue, so a finished step can be explained."""
+        return max(self._limits, key=self._limits.__getitem__, default=None)
+
+    def note_limit(self, limit: Limit, elapsed: float) -> None:
+        for earlier in self._limits:
+            self._limits[earlier] /= 1 + elapsed / _RECENT_QUEUEING
+        self._limits[limit] = self._limits.get(limit, 0) + elapsed
 
     def add(self, job: str, verdict: pb.Verdict, spent: list[float], calls: int = 0, replays: int = 0) -> None:
         if job not in self.jobs:

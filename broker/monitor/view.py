@@ -1,0 +1,107 @@
+"""A status as lines and tables of plain text. The terminal and the page only lay these out, so they cannot differ.
+
+Every name and reason in a view is printable and of bounded length. None of it is markup.
+"""
+
+from dataclasses import dataclass
+
+from broker.monitor.wording import duration, percent, quoted
+from broker.wire import broker_pb2 as pb
+from broker_console.text import printable
+
+STATES = ("starting", "warm", "active", "scoring", "closing")
+PHASES = ("queue", "deploy", "tools", "scoring", "model")
+_ALL_JOBS = "(all)"
+_NOTHING = "-"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    names: int = 1
+    """How many of the columns, from the left, hold words. The others hold figures."""
+
+
+@dataclass(frozen=True)
+class Mask:
+    job: str
+    kind: str
+    rate: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class BundleView:
+    name: str
+    summary: str
+    advice: str
+    tables: list[Table]
+    masks: list[Mask]
+
+
+@dataclass(frozen=True)
+class View:
+    notices: list[str]
+    bundles: list[BundleView]
+    workers: Table
+
+
+def view_of(status: pb.StatusResponse) -> View:
+    notices = ["The broker is draining, and takes no new episodes."] if status.draining else []
+    if status.journal_error:
+        notices.append(f"The journal has stopped: {quoted(status.journal_error)}")
+    workers = [
+        (*map(quoted, (w.id, w.bundle, w.host or _NOTHING, w.health)), str(w.pid or _NOTHING), f"{w.held}/{w.slots}")
+        for w in sorted(status.workers, key=lambda worker: worker.health == "ready")
+    ]
+    columns = ("worker", "bundle", "host", "health", "pid", "slots")
+    return View(notices, [_bundle(bundle, status) for bundle in status.bundles], Table("Workers", columns, workers, 4))
+
+
+def masked_in(usage: pb.Usage) -> int:
+    return sum(masked.count for masked in usage.masked)
+
+
+def _bundle(bundle: pb.BundleStatus, status: pb.StatusResponse) -> BundleView:
+    total = bundle.usage
+    summary = [f"{sum(total.slots.values())} of {bundle.capacity} slots in use", f"{total.queued} queued"]
+    summary += [f"{status.total_capacity} slots across bundles"] * bool(status.total_capacity)
+    summary += ["the source is full"] * bundle.source_full + ["retiring"] * bundle.retiring
+    jobs = [(quoted(job.name), job.usage) for job in bundle.jobs]
+    # Warm slots belong to no job, so even a single job's row may not tell all.
+    alone = len(jobs) == 1 and dict(jobs[0][1].slots) == dict(total.slots)
+    rows = jobs if alone else [*jobs, (_ALL_JOBS, total)]
+    now = Table("Slots and queue", ("job", *STATES, "queued", "oldest wait"), [_now(*row) for row in rows])
+    results = Table(
+        "Results, and a recent episode's time",
+        ("job", "scored", "reward", "masked", *PHASES),
+        [_results(*row) for row in rows],
+    )
+    masks = [
+        Mask(name, quoted(masked.kind), _rate(masked.count, usage), quoted(masked.latest_reason))
+        for name, usage in (jobs if sum(masked_in(usage) for _, usage in jobs) == masked_in(total) else rows)
+        for masked in usage.masked
+    ]
+    return BundleView(quoted(bundle.name), ", ".join(summary), printable(bundle.advice), [now, results], masks)
+
+
+def _now(name: str, usage: pb.Usage) -> tuple[str, ...]:
+    wait = duration(usage.oldest_wait) if usage.queued else _NOTHING
+    return name, *(str(usage.slots.get(state, 0)) for state in STATES), str(usage.queued), wait
+
+
+def _results(name: str, usage: pb.Usage) -> tuple[str, ...]:
+    masked, timed = masked_in(usage), any(usage.recent_seconds.values())
+    return (
+        name,
+        str(usage.scored),
+        f"{usage.mean_reward:.4g}" if usage.scored else _NOTHING,
+        percent(masked, masked + usage.scored) if masked + usage.scored else _NOTHING,
+        *(duration(usage.recent_seconds.get(phase, 0)) if timed else _NOTHING for phase in PHASES),
+    )
+
+
+def _rate(count: int, usage: pb.Usage) -> str:
+    return f"{count} ({percent(count, masked_in(usage) + usage.scored)})"

@@ -1,0 +1,145 @@
+"""The read-only web page and /metrics, under the broker's own access rules.
+
+It shares the broker's event loop, so the page's data is made at most once a sample, however many people look.
+"""
+
+import asyncio
+import base64
+import contextlib
+import logging
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable
+from importlib.resources import files
+
+import orjson
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from broker.monitor import metrics
+from broker.monitor.history import INTERVAL, History
+from broker.monitor.view import view_of
+from broker.settings import BrokerOptions
+from broker.wire import broker_pb2 as pb
+from broker_console.options import is_loopback, split_address
+from broker_console.process import listen
+
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+_CHALLENGE = {"WWW-Authenticate": 'Basic realm="episode-broker: any name, and a token as the password"'}
+_STOP_TIMEOUT = 1.0
+
+log = logging.getLogger(__name__)
+# A malformed request is answered with 400, and is no reason for a traceback in the broker's log.
+log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
+
+
+@contextlib.asynccontextmanager
+async def web_page(
+    address: str, status: Callable[[], pb.StatusResponse], allows: Callable[[str], bool], options: BrokerOptions
+) -> AsyncIterator[None]:
+    host, port = split_address(address)
+    page, tls = _Page(status, allows, on_loopback=is_loopback(host)), _tls(options)
+    async with contextlib.AsyncExitStack() as stack:
+        socket = stack.enter_context(listen(host, port, "--web"))
+        runner = web.ServerRunner(web.Server(page.answer, access_log=None, logger=log), shutdown_timeout=_STOP_TIMEOUT)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await web.SockSite(runner, socket, ssl_context=tls).start()
+        stack.callback(asyncio.create_task(page.keep_history()).cancel)
+        scheme = "https" if tls else "http"
+        log.info("the status page is at %s://%s:%d/", scheme, address.rpartition(":")[0], socket.getsockname()[1])
+        yield
+
+
+class _Page:
+    def __init__(
+        self, status: Callable[[], pb.StatusResponse], allows: Callable[[str], bool], *, on_loopback: bool
+    ) -> None:
+        self._status, self._allows = status, allows
+        self._only_loopback_names = on_loopback and allows("")
+        folder = files(__package__) / "page"
+        self._files = {path: ((folder / name).read_bytes(), kind) for path, (name, kind) in _FILES.items()}
+        self._history = History()
+        self._sample()
+
+    async def keep_history(self) -> None:
+        while True:
+            await asyncio.sleep(INTERVAL)
+            self._sample()
+
+    def _sample(self) -> None:
+        self._latest, self._data = self._status(), b""
+        self._history.add(self._latest, time.monotonic())
+
+    async def answer(self, request: web.BaseRequest) -> web.Response:
+        refusal = self._refusal(request)
+        response = self._content(request.path) if refusal is None else refusal
+        response.headers.update(_HEADERS)
+        return response
+
+    def _refusal(self, request: web.BaseRequest) -> web.Response | None:
+        # Without a token, a site that points its own name at 127.0.0.1 could otherwise read the page (DNS rebinding).
+        if self._only_loopback_names and not is_loopback(_host_name(request.headers.get("Host", "localhost"))):
+            return web.Response(status=403, text="Ask for this page as localhost, or give the broker a token.\n")
+        if not self._allows(_token(request.headers.get("Authorization", ""))):
+            return web.Response(status=401, headers=_CHALLENGE, text="This needs the client or admin token.\n")
+        if request.method not in ("GET", "HEAD"):
+            return web.Response(status=405, headers={"Allow": "GET, HEAD"}, text="This page is read-only.\n")
+        return None
+
+    def _content(self, path: str) -> web.Response:
+        if path == "/metrics":
+            return web.Response(body=metrics.render(self._status()), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        if path == "/page.json":
+            if not self._data:
+                history = [self._history.series(bundle.name) for bundle in self._latest.bundles]
+                self._data = orjson.dumps({"view": view_of(self._latest), "history": history, "interval": INTERVAL})
+            return web.Response(body=self._data, content_type="application/json")
+        if path in self._files:
+            body, kind = self._files[path]
+            return web.Response(body=body, content_type=kind, charset="utf-8")
+        return web.Response(status=404, text="There is only / and /metrics.\n")
+
+
+def _host_name(header: str) -> str:
+    try:
+        return split_address(header)[0]
+    except ValueError:
+        return header.strip("[]")
+
+
+def _token(header: str) -> str:
+    """A Bearer token, or the password of HTTP Basic, which is what a browser can prompt for."""
+    scheme, _, value = header.partition(" ")
+    if scheme.lower() != "basic":
+        return value.strip() if scheme.lower() == "bearer" else ""
+    try:
+        return base64.b64decode(value).decode().partition(":")[2]
+    except ValueError:
+        return ""
+
+
+def _tls(options: BrokerOptions) -> ssl.SSLContext | None:
+    if not options.tls_cert:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(options.tls_cert, options.tls_key)
+    if options.tls_ca:
+        context.load_verify_locations(options.tls_ca)
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context

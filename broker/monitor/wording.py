@@ -1,0 +1,27 @@
+"""Figures and other people's text as `status`, the page and the advice all write them."""
+
+from broker_console.text import printable
+
+_LONGEST_TEXT = 240
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f}ms" if seconds >= 0.0005 else "0"
+    if seconds < 99.95:
+        return f"{seconds:.1f}s"
+    return f"{seconds / 60:.1f}m" if seconds < 5997 else f"{seconds / 3600:.1f}h"
+
+
+def percent(part: float, whole: float) -> str:
+    """Never rounds something to nothing, or nearly all to all."""
+    share = 100 * part / whole if whole else 0
+    if 0 < share < 1:
+        return f"{share:.1f}%" if share >= 0.1 else "<0.1%"
+    return f"{min(share, 99) if part < whole else share:.0f}%"
+
+
+def quoted(text: str) -> str:
+    """One printable line of bounded length."""
+    line = printable(text)
+    return line if len(line) <= _LONGEST_TEXT else line[: _LONGEST_TEXT - 3] + "..."
