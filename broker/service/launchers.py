@@ -1,16 +1,20 @@
 """Chooses each bundle's launcher, and hands it the workers that outlived the last run."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from typing import Any
 
 from broker.service.access import Access
 from broker.service.roster import Roster
 from broker.service.state_dir import StateDir
-from broker.settings import BrokerOptions
+from broker.settings import BrokerOptions, BundleTable
 from broker.wire.channel import Credentials
 from broker.workers.launcher import Health
 from broker.workers.local import LocalLauncher
+from broker.workers.ray.job import check_address
+from broker.workers.ray.launcher import ID_PREFIX, RayLauncher
+from broker.workers.ray.request import Request
+from broker.workers.ray.route import certificate_to_trust
 from broker.workers.scratch import Scratch
 from broker.workers.worker import Assignment
 from broker_console.options import LogOptions
@@ -24,8 +28,23 @@ class Launchers:
         self._state = state
         self._access = access
         self._survivors: dict[Roster, list[Scratch]] = {}
+        self._on_ray: dict[str, RayLauncher] = {}
+        self._certificate: bytes | None = None
+        if options.ray:
+            check_address(options.ray)
+            self._certificate = certificate_to_trust(options)
+
+    def check(self, bundles: Mapping[str, BundleTable]) -> None:
+        """Raises `BrokerError` for settings that no worker could be launched with."""
+        if self._options.ray:
+            for table in bundles.values():
+                Request.of(table)
 
     async def take_over(self, rosters: dict[str, Roster]) -> None:
+        self.check({name: roster.table for name, roster in rosters.items()})
+        for each in rosters.values():
+            for worker_id in [worker_id for worker_id in each.members if worker_id.startswith(ID_PREFIX)]:
+                each.exited(worker_id, "ended with the broker that launched it")
         for scratch in Scratch.all_in(self._state.workers):
             owner = scratch.owner()
             if owner and (roster := rosters.get(owner[1])) and not self._options.ray:
@@ -39,9 +58,17 @@ class Launchers:
     async def launch(self, roster: Roster) -> Coroutine[Any, Any, None]:
         """Returns what keeps the bundle's workers running until it closes."""
         options = self._options
+        if options.ray:
+            credentials = Credentials(self._access.worker_token, self._certificate)
+            template = Assignment("", "", options.broker_timeout, credentials)
+            launcher = self._on_ray[roster.name] = RayLauncher(roster, options, self.port, template)
+            return launcher.run()
         logs = LogOptions(log_level=options.log_level, log_json=options.log_json)
         template = Assignment("", self._state.socket, options.broker_timeout, Credentials(self._access.worker_token))
         return LocalLauncher(roster, self._state.workers, template, logs, self._survivors.pop(roster, [])).run()
 
     def has_started(self, roster: Roster) -> bool:
+        """Raises `BrokerError` if the bundle's launcher has given up."""
+        if self._options.ray:
+            return self._on_ray[roster.name].has_started()
         return sum(roster.health(worker) is Health.READY for worker in roster.members) >= roster.table.workers

@@ -1,0 +1,64 @@
+"""What the launcher and its driver tell each other, pickled, over a socket pair that no other process holds."""
+
+import pickle
+import struct
+from typing import NamedTuple
+
+from broker.sources.spec import SourceSpec
+from broker.workers.ray.request import Node, Request
+from broker.workers.worker import Assignment
+from broker_console.options import LogOptions
+
+LENGTH = struct.Struct("!I")
+
+
+class Connect(NamedTuple):
+    """The first order."""
+
+    address: str
+    spec: SourceSpec
+
+
+class Create(NamedTuple):
+    worker: str
+    request: Request
+
+
+class Play(NamedTuple):
+    assignment: Assignment
+    logs: LogOptions
+    drain_timeout: float
+
+
+class Kill(NamedTuple):
+    worker: str
+
+
+class Connected(NamedTuple):
+    own_address: str
+    """This host's, as the cluster knows it."""
+    nodes: list[Node]
+
+
+class Refused(NamedTuple):
+    cause: str
+
+
+class Placed(NamedTuple):
+    worker: str
+    node: str
+
+
+class Ended(NamedTuple):
+    worker: str
+    cause: str
+    """As for `Roster.exited`."""
+
+
+Order = Connect | Create | Play | Kill
+News = Connected | Refused | Placed | Ended
+
+
+def encode(message: Order | News) -> bytes:
+    body = pickle.dumps(message)
+    return LENGTH.pack(len(body)) + body

@@ -1,0 +1,70 @@
+"""A bundle's files on their way to Ray's nodes, as the working directory of a runtime environment.
+
+We make the archive ourselves: Ray's own packaging leaves out ignored files, and the copy's digest would then differ.
+"""
+
+import os
+import sys
+import sysconfig
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from broker.episodes import MIB
+from broker.sources.spec import SourceKind, SourceSpec
+
+MAX_BYTES = 256 * MIB
+_TOP = "copy.d"
+"""The working directory is on a worker's import path, so this is a name that no import can match."""
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """With no `name`, nothing travels: the source is a URL, is installed, or is read from a shared path."""
+
+    name: str = ""
+    import_root: str = ""
+    """For a Python source, the folder that the broker imports it from."""
+
+    @classmethod
+    def pack(cls, spec: SourceSpec, archive: Path) -> Self:
+        """Writes `archive` if anything is to travel."""
+        top, import_root = spec.folder, ""
+        if spec.kind is SourceKind.PYTHON and (top := _top_of_package(spec)):
+            import_root = str(top.parent)
+        if top is None:
+            return cls()
+        paths = [top, *sorted(path for path in top.rglob("*") if _travels(path.relative_to(top)))]
+        paths = [path for path in paths if path.is_file() or path.is_dir()]
+        # What is behind a link to a folder is not in the digest, so it can neither be copied nor left out.
+        linked = any(path.is_symlink() and path.is_dir() for path in paths[1:])
+        if linked or sum(path.stat().st_size for path in paths) > MAX_BYTES:
+            return cls(import_root=import_root)
+        with tarfile.open(archive, "w:gz", compresslevel=1, dereference=True) as tar:
+            for path in paths:
+                tar.add(path, Path(_TOP, path.relative_to(top.parent)), recursive=False)
+        return cls(top.name, import_root)
+
+    def open(self) -> str:
+        """In a worker: makes the copy the one that is found. Returns the `Assignment.source` that names it."""
+        copies = Path.cwd() / _TOP
+        if not self.import_root:
+            return str(copies / self.name) if self.name else ""
+        if self.name:
+            sys.path.insert(0, str(copies))
+        sys.path.append(self.import_root)  # for its neighbours, if the node shares that folder
+        return ""
+
+
+def _travels(name: Path) -> bool:
+    return not any(part in ("__pycache__", ".git", ".venv") for part in name.parts)
+
+
+def _top_of_package(spec: SourceSpec) -> Path | None:
+    """A Python source's outermost package, or its module if it is in none. None if it is installed."""
+    file = Path(os.path.abspath(spec.module_file()))
+    if any(file.is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "platlib")):
+        return None
+    depth = spec.source.split(":")[1].count(".") + (file.stem == "__init__")
+    return [file, *file.parents][depth]
