@@ -1,6 +1,5 @@
 """An AgentEnv run as an episode. It tells the model's mistakes from the environment's, which AgentEnv does not."""
 
-import re
 from typing import Any
 
 import httpx
@@ -10,18 +9,10 @@ from agent_env.task.episode import Turn
 from broker.episodes import END_TURN, Answer, EpisodeFailed, Kind, Output, Tool, Verdict
 from broker.sources.agentenv.run import NO_DEADLINE_SECONDS, Run
 from broker.sources.content import output_from_blocks
-from broker.sources.protocol import BadArguments, Episode, parse_arguments
+from broker.sources.protocol import BadArguments, Episode
+from broker.sources.proxy import raise_if_unreached, shallow_arguments
 from broker.sources.reward import Reward
 from broker.sources.turns import END_TURN_TOOL, ENDED, parse_response, turn_output
-
-# Past about 200 levels, the libraries between us and the tool refuse a call in ways that look like a fault of theirs.
-_MAX_NESTING = 100
-
-# AgentEnv's proxy reports a broken exchange as if the tool had failed, in text that starts with the exception's name.
-_TRANSPORT_ERRORS = [name for name, each in vars(httpx).items() if httpx.HTTPError in getattr(each, "__mro__", ())]
-_BROKEN = re.compile(rf"error: ({'|'.join(_TRANSPORT_ERRORS)}|ToolSessionError): ")
-# These two are a live server's answer to a call that it would not run.
-_REFUSED = re.compile(r"error: ToolSessionError: tools/call( failed|: HTTP 413)")
 
 
 class AgentEnvEpisode(Episode):
@@ -50,7 +41,7 @@ class AgentEnvEpisode(Episode):
             return turn_output(following.prompt, following.system_prompt if changed else None)
         if all(tool != offered.name for offered in self.tools):
             return Output.unknown_tool(tool)
-        return await self._call(tool, _shallow(parse_arguments(arguments)))
+        return await self._call(tool, shallow_arguments(arguments))
 
     async def score(self, answer: Answer) -> Verdict:
         reply = answer.reply
@@ -69,11 +60,11 @@ class AgentEnvEpisode(Episode):
             if isinstance(error, EpisodeError) and tool == "bash" and not isinstance(arguments.get("command"), str):
                 raise BadArguments('"command" must be a string.') from None
             raise Run.failure(Kind.LOST, f'the call to "{tool}"', error) from error
-        if result.isError:
-            if _BROKEN.match(result.text) and not _REFUSED.match(result.text):
-                raise EpisodeFailed(Kind.LOST, f'the call to "{tool}" failed: {result.text.removeprefix("error: ")}')
+        output = output_from_blocks(result.content, is_error=result.isError)
+        raise_if_unreached(tool, output)
+        if output.is_error:
             await self._run.check_alive()
-        return output_from_blocks(result.content, is_error=result.isError)
+        return output
 
     async def _end(self, turn: Turn, reply: str) -> Turn | None:
         # Later steps would fail on a dead environment too, but under another name, and replay would not rescue it.
@@ -97,12 +88,3 @@ class AgentEnvEpisode(Episode):
         offered = [Tool(tool.name, tool.description or "", tool.inputSchema or {"type": "object"}) for tool in listed]
         self.tools = [*offered, END_TURN_TOOL]
         return turn
-
-
-def _shallow(arguments: dict[str, Any]) -> dict[str, Any]:
-    level: list[Any] = [arguments]
-    for _ in range(_MAX_NESTING):
-        values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
-        if not (level := [value for value in values if isinstance(value, dict | list)]):
-            return arguments
-    raise BadArguments(f"The arguments are nested more than {_MAX_NESTING} deep.")

@@ -1,21 +1,11 @@
 """An episode of a bundle that `agent_env.openenv.build_app` serves. It reads as it would from the bundle's folder."""
 
-import re
-
 from broker.episodes import END_TURN, Answer, EpisodeFailed, Kind, Output, Task, Verdict
 from broker.sources.openenv.connection import Connection, Observation
-from broker.sources.protocol import BadArguments, Episode, parse_arguments
+from broker.sources.protocol import BadArguments, Episode
+from broker.sources.proxy import raise_if_unreached, shallow_arguments
 from broker.sources.reward import Reward
 from broker.sources.turns import ENDED, parse_response, turn_output
-
-# AgentEnv's proxy reports an environment that it cannot reach as a tool that ran and failed, in text that starts with
-# the name of an httpx error or of its own. The two texts left out are a live environment's refusal of a call.
-_UNREACHED = re.compile(
-    r"error: ((Close|Connect|Decoding|HTTP|HTTPStatus|Network|Pool|Proxy|Read|Request|Transport|Write|\w*Protocol)"
-    r"(Error|Timeout): |ToolSessionError: (?!tools/call( failed|: HTTP 413)))"
-)
-# Deeper arguments are refused on their way to the tool, in ways that look like the environment's fault.
-_MAX_NESTING = 100
 
 
 class BundleEpisode(Episode):
@@ -42,13 +32,10 @@ class BundleEpisode(Episode):
             return ENDED
         if tool == END_TURN:
             return await self._end_turn(parse_response(arguments))
-        if _nests_past(_MAX_NESTING, parsed := parse_arguments(arguments)):
-            raise BadArguments(f"The arguments are nested more than {_MAX_NESTING} deep.")
-        seen = await self._connection.call(tool, parsed)
+        seen = await self._connection.call(tool, shallow_arguments(arguments))
         _raise_if_failed(seen, Kind.ENVIRONMENT_ERROR)
         output = seen.output()
-        if output.is_error and _UNREACHED.match(output.text):
-            raise EpisodeFailed(Kind.LOST, f'the call to "{tool}" failed: {output.text.removeprefix("error: ")}')
+        raise_if_unreached(tool, output)
         return output
 
     async def score(self, answer: Answer) -> Verdict:
@@ -85,13 +72,6 @@ class BundleEpisode(Episode):
         if self._reward.weights or seen.reward is None:
             return verdict
         return Verdict(float(seen.reward), scores=verdict.scores)  # the server has a reward= of its own
-
-
-def _nests_past(depth: int, value: object) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    inner = value.values() if isinstance(value, dict) else value
-    return depth == 0 or any(_nests_past(depth - 1, each) for each in inner)
 
 
 def _raise_if_failed(seen: Observation, kind: Kind) -> None:
