@@ -1,5 +1,7 @@
+import asyncio
 import os
 import resource
+from types import SimpleNamespace
 
 import pytest
 
@@ -32,3 +34,30 @@ def stack(tmp_path):
 async def session():
     async with gym_session() as opened:
         yield opened
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """A broker of the counting environment and a facade, shared by a module's tests."""
+    shared = Stack(tmp_path_factory.mktemp("served"))
+    try:
+        broker = asyncio.run(shared.broker("--capacity=4096"))
+        yield SimpleNamespace(stack=shared, broker=broker, facade=asyncio.run(shared.facade(broker)))
+    finally:
+        shared.close()
+
+
+@pytest.fixture
+async def gyms_client(request):
+    """Gym's own client, shaped like a session. An indirect parameter is its limit on connections to one host."""
+    from nemo_gym import server_utils
+
+    limit = {"global_aiohttp_connector_limit_per_host": request.param} if hasattr(request, "param") else {}
+    client = server_utils.set_global_aiohttp_client(server_utils.GlobalAIOHTTPAsyncClientConfig(**limit))
+
+    def post(url, data, **options):
+        return server_utils.request("POST", url, _internal=True, data=data.getvalue(), **options)
+
+    yield SimpleNamespace(post=post)
+    await client.close()
+    server_utils._GLOBAL_AIOHTTP_CLIENT = None  # Gym allows one, and it belongs to this test's loop

@@ -189,6 +189,12 @@ def response(reply="Done.", *calls):
     return {"output": [*items, {"type": "message", "role": "assistant", "content": content}]}
 
 
+def assert_masked(verdict, kind, reason):
+    assert (verdict["mask_sample"], verdict["instance_config"]["mask_sample"]) == (True, True), verdict
+    assert (verdict["reward"], verdict["failure_kind"]) == (0, kind), verdict["failure_reason"]
+    assert reason in verdict["failure_reason"]
+
+
 class Reply(NamedTuple):
     status: int
     body: bytes

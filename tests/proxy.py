@@ -1,0 +1,73 @@
+"""A TCP relay between two of our own processes, which can cut, delay and blackhole what passes."""
+
+import asyncio
+import contextlib
+from urllib.parse import urlsplit
+
+
+class Proxy:
+    def __init__(self, target):
+        address = getattr(target, "address", target)
+        self._port = urlsplit(address if "//" in address else f"//{address}").port
+        self._flowing = asyncio.Event()
+        self._flowing.set()
+        self._relays = {}
+        self.delay = 0
+        self.connections = 0
+        self.swallow_reply = False
+        """Cuts the connection in place of passing on the next reply."""
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._relay, "127.0.0.1", 0, backlog=4096)
+        self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self.url = f"http://{self.address}"
+        return self
+
+    async def __aexit__(self, *_):
+        self._server.close()
+        self.blackhole(False)
+        self.cut()
+        await asyncio.gather(*self._relays)
+
+    def cut(self):
+        for writers in self._relays.values():
+            for writer in writers:
+                writer.transport.abort()
+
+    def blackhole(self, on=True):
+        self._flowing.clear() if on else self._flowing.set()
+
+    async def _relay(self, near_reader, near_writer):
+        self.connections += 1
+        writers = self._relays[asyncio.current_task()] = [near_writer]
+        try:
+            with contextlib.suppress(OSError):
+                far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._port)
+                writers.append(far_writer)
+                await asyncio.gather(self._pipe(near_reader, far_writer), self._pipe(far_reader, near_writer, True))
+        finally:
+            near_writer.close()
+            del self._relays[asyncio.current_task()]
+
+    async def _pipe(self, reader, writer, is_reply=False):
+        with contextlib.suppress(OSError):
+            while data := await reader.read(1 << 20):
+                if is_reply:
+                    data += await _rest_of_reply(reader, data)
+                    if self.swallow_reply:
+                        self.swallow_reply = False
+                        break
+                await self._flowing.wait()
+                if self.delay:
+                    await asyncio.sleep(self.delay)
+                if writer.is_closing():
+                    break
+                writer.write(data)
+        await self._flowing.wait()
+        writer.close()
+
+
+async def _rest_of_reply(reader, data):
+    """Gym's client fails outright on a reply cut after its head, which no server can help, so that is not staged."""
+    bare_head = data.startswith(b"HTTP/1.1") and data.endswith(b"\r\n\r\n") and b"content-length: 0\r" not in data
+    return await reader.read(1 << 20) if bare_head else b""
