@@ -3,10 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import tempfile
+import threading
 from functools import partial
 
 import uvicorn
@@ -68,7 +71,17 @@ def serve(options: FacadeOptions) -> None:
 
 def _create_app(options: FacadeOptions, credentials: Credentials) -> Facade:
     start_logging(options)  # again, for a process of its own
+    if options.workers > 1:
+        threading.Thread(target=_end_with_parent, daemon=True).start()
     return Facade(options, credentials)
+
+
+def _end_with_parent() -> None:
+    """Gym gives a server one second before it kills it, and the server's other processes must not keep the port."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        shutil.rmtree(os.environ[SHARED_FOLDER], ignore_errors=True)
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 async def _check_broker(options: FacadeOptions, credentials: Credentials) -> None:

@@ -17,7 +17,7 @@ from broker.service.conductor import Conductor
 from broker.service.launchers import Launchers
 from broker.service.recovery import recover
 from broker.service.roster import Roster
-from broker.service.status import snapshot
+from broker.service.status import note_limit, status_of
 from broker.settings import BrokerOptions, Settings
 from broker.wire import broker_pb2 as pb
 from broker.workers.worker import TEARDOWN_TIMEOUT
@@ -47,8 +47,7 @@ class Broker:
         self._deadline = math.inf
 
     def status(self) -> pb.StatusResponse:
-        draining, error = self.clients.draining, self.journal.error
-        return snapshot(self.pool, self.rosters.values(), draining=draining, journal_error=error)
+        return status_of(self.conductor, self.rosters.values(), draining=self.clients.draining)
 
     def drain(self, timeout: float | None = None) -> None:
         timeout = self.settings.options.drain_timeout if timeout is None else timeout
@@ -112,6 +111,7 @@ class Broker:
         for name, table in settings.bundles.items():
             if name in self.bundles and table.spec != self.bundles[name].table.spec:
                 raise BrokerError(f'the source, sandbox or reward of "{name}" has changed. Serve it under a new name.')
+        self._launchers.check(settings.bundles)
 
     async def _digests(self, settings: Settings) -> dict[str, str]:
         """Of the bundles that are new."""
@@ -154,6 +154,7 @@ class Broker:
             await asyncio.sleep(_TICK)
             for roster in self.rosters.values():
                 roster.tick(_TICK)  # counted, not timed, so that our own pause is not held against a worker
+                note_limit(self.pool, roster.served, _TICK)
                 if self.clients.draining or roster.served.retiring:
                     self.pool.cool(roster.served.slots)
             self.pool.tick(time.monotonic())

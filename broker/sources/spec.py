@@ -31,6 +31,12 @@ _PREFIXES = {
 }
 
 
+def files_in(folder: Path) -> list[Path]:
+    """The files that make a bundle what it is."""
+    incidental = {"__pycache__", ".git", ".venv"}
+    return [p for p in sorted(folder.rglob("*")) if p.is_file() and incidental.isdisjoint(p.relative_to(folder).parts)]
+
+
 @dataclass(frozen=True)
 class SourceSpec:
     source: str
@@ -66,11 +72,9 @@ class SourceSpec:
         if (folder := self.folder) is None:
             return ""
         digest = hashlib.sha256()
-        for path in sorted(folder.rglob("*")):
-            name = path.relative_to(folder)
-            if path.is_file() and not any(part in ("__pycache__", ".git", ".venv") for part in name.parts):
-                with path.open("rb") as file:
-                    digest.update(bytes(name) + b"\0" + hashlib.file_digest(file, "sha256").digest())
+        for path in files_in(folder):
+            with path.open("rb") as file:
+                digest.update(bytes(path.relative_to(folder)) + b"\0" + hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
     def module_file(self) -> Path:
