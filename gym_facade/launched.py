@@ -87,7 +87,8 @@ class GymConfig:
             resolved: Any = OmegaConf.to_container(block, resolve=True)
             self.dry_run = bool(config.get("dry_run"))
             limits = [int(config.get(PER_HOST_LIMIT, _GYM_PER_HOST)), int(config.get(TOTAL_LIMIT, 0))]
-            agents = (OmegaConf.select(config, f"[{key}].responses_api_agents") or {} for key in config)
+            tables = (table for _, table in config.items_ex(resolve=False) if OmegaConf.is_dict(table))
+            agents = (table.get("responses_api_agents") or {} for table in tables)
             callers = max((int(agent.get("num_workers") or 1) for each in agents for agent in each.values()), default=1)
         except (OmegaConfBaseException, ValueError, TypeError) as error:
             raise BrokerError(f"Gym's config for {instance} is wrong: {describe(error).splitlines()[0]}") from None
