@@ -16,19 +16,11 @@ from broker.service.roster import Roster
 from broker.wire import broker_pb2 as pb
 
 
-def snapshot(pool: Pool, rosters: Iterable[Roster], *, draining: bool, journal_error: str) -> pb.StatusResponse:
-    return _status(pool, {}, rosters, draining, journal_error)
-
-
 def status_of(conductor: Conductor, rosters: Iterable[Roster], *, draining: bool) -> pb.StatusResponse:
-    return _status(conductor.pool, conductor.plays, rosters, draining, conductor.journal.error)
-
-
-def _status(
-    pool: Pool, plays: Mapping[str, Play], rosters: Iterable[Roster], draining: bool, journal_error: str
-) -> pb.StatusResponse:
-    now = time.monotonic()
-    status = pb.StatusResponse(draining=draining, total_capacity=_or_zero(pool.total), journal_error=journal_error)
+    pool, now = conductor.pool, time.monotonic()
+    status = pb.StatusResponse(
+        draining=draining, total_capacity=_or_zero(pool.total), journal_error=conductor.journal.error
+    )
     for roster in rosters:
         for member in roster.members.values():
             worker = member.worker
@@ -42,7 +34,7 @@ def _status(
                 health=roster.health(worker.id),
             )
         bundle = _bundle(pool, roster.served, now)
-        bundle.advice = advise(bundle, status, _evidence(roster.served, plays, now))
+        bundle.advice = advise(bundle, status, _evidence(roster.served, conductor.plays, now))
         status.bundles.append(bundle)
     return status
 
