@@ -1,0 +1,110 @@
+"""Starts the contenders as real processes, and names the processes whose cost is theirs."""
+
+import asyncio
+import contextlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from bench.meter import Meter
+from tests.stack import Stack, status, until
+from tests.upstreams import ROOT, Server, bundle_server, free_port
+
+TALLY = "tally=python:bench.servers.source:Tallies"
+
+
+@dataclass(frozen=True)
+class Contender:
+    url: str
+    meter: Meter
+    broker: str = ""
+    scores: bool = True
+
+
+class Arena:
+    """Owns every process that it starts. Its methods may run side by side, since Gym and OpenEnv import slowly."""
+
+    def __init__(self, folder: Path) -> None:
+        self.stack = Stack(folder)
+        self.spans = folder / "spans"
+        self._variables = {"TALLY_SPANS": str(self.spans), "PYTHONPATH": str(ROOT)}
+        self.stack.environment |= self._variables
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(self.stack.close)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    async def bare(self) -> Contender:
+        port = free_port()
+        server = self._cleanup.enter_context(Server(port, ["-m", "bench.servers.bare", str(port)]))
+        return await _peer(scores=False, fastapi=server)
+
+    async def in_process(self) -> Contender:
+        return await _peer(gym=self._as_gym_would(["-m", "bench.servers.in_process"], _gym_config()))
+
+    async def forwarder(self, capacity: int, *, workshop: bool = False) -> Contender:
+        port = free_port()
+        tallies = ["-m", "bench.servers.behind_openenv", str(port), str(capacity)]
+        far = bundle_server(capacity=capacity) if workshop else Server(port, tallies, self._variables)
+        self._cleanup.enter_context(far)
+        url = f"http://127.0.0.1:{far.port}"
+        near = self._as_gym_would(["-m", "bench.servers.forwarder"], _gym_config(openenv_url=url))
+        return await _peer(gym=near, openenv=far)
+
+    async def ours(self, capacity: int, *flags: str, source: str = TALLY) -> Contender:
+        broker = await self.stack.broker(f"--capacity={capacity}", *flags, source=source)
+        return await self.facade(broker)
+
+    async def facade(self, broker, *flags: str) -> Contender:
+        # The load generator lifts Gym's limit on connections, as the exported config does.
+        facade = await self.stack.facade(broker, "--max-held=0", *flags)
+        return Contender(facade.url, await broker_meter(broker, facade=[facade.pid]), broker.address)
+
+    async def exported(self, capacity: int) -> Contender:
+        broker, root = await self.stack.broker(f"--capacity={capacity}", source=TALLY), self.stack.folder / "export"
+        code, output = await self.stack.run("gym-facade", "export", "tally", root, f"--broker={broker.address}")
+        assert code == 0, output
+        folder = root / "resources_servers/tally"
+        facade = self._as_gym_would(["app.py"], yaml.safe_load((folder / "configs/tally.yaml").read_text()), folder)
+        return Contender(await _url_of(facade), await broker_meter(broker, facade=[facade.process.pid]), broker.address)
+
+    def _as_gym_would(self, arguments: list[str], config: dict, cwd: Path | None = None) -> Server:
+        """Launches the config's one resources server, with the variables that `gym env start` would give it."""
+        place = {"host": "127.0.0.1", "port": free_port()}
+        (name,) = (name for name, value in config.items() if isinstance(value, dict) and "resources_servers" in value)
+        (block,) = config[name]["resources_servers"].values()
+        block.update(place)
+        whole = json.dumps(config | {"head_server": place, "dry_run": False})  # no server here dials the head
+        variables = self._variables | {"NEMO_GYM_CONFIG_DICT": whole, "NEMO_GYM_CONFIG_PATH": name}
+        return self._cleanup.enter_context(Server(place["port"], arguments, variables, cwd or self.stack.folder))
+
+
+async def broker_meter(broker, **more: list[int]) -> Meter:
+    workers = {worker["pid"] for worker in (await status(broker))["workers"]}
+    return Meter({**more, "broker": [broker.pid], "worker": sorted(workers)})
+
+
+async def until_slots(broker, slots: int) -> None:
+    """Waits for hand-started workers to bring this many."""
+
+    async def offered():
+        return (await status(broker))["bundles"][0]["capacity"] == slots
+
+    await until(offered, f"{slots} slots")
+
+
+def _gym_config(**settings: str) -> dict:
+    return {"peer": {"resources_servers": {"peer": {"entrypoint": "app.py", "domain": "agent", **settings}}}}
+
+
+async def _url_of(server: Server) -> str:
+    return await asyncio.to_thread(lambda: server.url)  # which blocks until it listens
+
+
+async def _peer(*, scores: bool = True, **servers: Server) -> Contender:
+    """The first server takes the load."""
+    urls = [await _url_of(server) for server in servers.values()]
+    return Contender(urls[0], Meter({part: [server.process.pid] for part, server in servers.items()}), scores=scores)

@@ -1,0 +1,110 @@
+"""A run's figures: for each workload, each contender's rounds. Whatever is shown is derived from these."""
+
+import json
+import os
+import platform
+import re
+import statistics
+import subprocess
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+FULL_RUN, PARTIAL_RUN = ROOT / ".benchmarks/results.json", ROOT / ".benchmarks/partial.json"
+
+PEERS = {"bare": "(a) bare FastAPI", "in_process": "(b) Gym, in process", "forwarder": "(c) Gym to OpenEnv"}
+LABELS = PEERS | {
+    "ours": "(d) ours",
+    "exported": "(d) ours, exported app.py",
+    "ours_at_256": "(d) ours, 256 at once",
+    "two_workers": "(d) ours, --workers 2",
+    "no_journal": "(d) ours, --no-journal",
+    "replay": "(d) ours, --replay",
+    "few_connections": "1 client, 1 worker",
+    "many_connections": "64 clients, 256 workers",
+}
+
+_COST = ("cpu_ms", "load_cpu_ms", "per_second", "p50_ms", "p99_ms", "peak_mb")
+_BROKER = ("broker_cpu_ms", "ceiling_per_second", "per_second", "p99_ms", "tcp_connections", "broker_peak_mb")
+_WORKSHOP = ("count", "seconds", "p50_ms", "cpu_ms", "machine_cpu_ms", "peak_mb")
+WORKLOADS = {
+    "call_alone": _COST,
+    "call_256": _COST,
+    "rollout_alone": _COST,
+    "rollout_256": _COST,
+    "rollout_4096": _COST,
+    "large_verify": _COST,
+    "open_episodes": ("count", "seconds", "facade_mb_per_1000", "broker_mb_per_1000", "worker_mb_per_1000", "peak_mb"),
+    "journal": ("cpu_ms", "facade_cpu_ms", "broker_cpu_ms", "worker_cpu_ms", "per_second"),
+    "restart": ("seconds", "count", "journal_mb"),
+    "busy_slots": ("busy_percent", "episode_ms", "seconds"),
+    "grpo_step": ("seconds", "ideal_seconds", "late_percent", "busy_percent", "cpu_ms"),
+    "two_jobs": ("seconds", "large_job_seconds", "small_job_seconds"),
+    "four_workers": ("seconds", "per_second"),
+    "saturation_call": _BROKER,
+    "saturation_rollout": _BROKER,
+    "workshop_in_turn": _WORKSHOP,
+    "workshop_at_once": _WORKSHOP,
+    "workshop_warm": ("first_call_ms", "episode_mb"),
+}
+"""Every workload, with the figures that its table shows. The first is the one whose spread is given."""
+
+_PACKAGES = ("nemo-gym", "openenv", "agentenv-framework", "grpcio", "fastapi", "uvicorn", "aiohttp")
+
+
+class NotRun(LookupError):
+    """The run left out this workload or contender."""
+
+
+@dataclass
+class Results:
+    machine: dict
+    reduced: bool = False
+    """Run with --quick or --ours."""
+    workloads: dict[str, dict[str, list[dict[str, float]]]] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return cls(**json.loads(path.read_text()))
+
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        rounded = json.loads(json.dumps(asdict(self)), parse_float=lambda text: float(f"{float(text):.6g}"))
+        path.write_text(json.dumps(rounded, indent=1) + "\n")
+
+    @property
+    def is_full(self) -> bool:
+        return not self.reduced and self.workloads.keys() == WORKLOADS.keys()
+
+    def rounds(self, workload: str, contender: str, figure: str) -> list[float]:
+        try:
+            return [figures[figure] for figures in self.workloads[workload][contender]]
+        except KeyError:
+            raise NotRun(workload, contender, figure) from None
+
+    def median(self, workload: str, contender: str, figure: str) -> float:
+        return statistics.median(self.rounds(workload, contender, figure))
+
+
+def label(contender: str) -> str:
+    return LABELS.get(contender, contender.replace("_", " "))
+
+
+def describe_machine() -> dict:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    commit = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=ROOT, capture_output=True, text=True)
+    return {
+        "date": datetime.now(UTC).date().isoformat(),
+        "commit": commit.stdout.strip() or "unknown",
+        "cpu": model[1] if model else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "memory_gb": round(psutil.virtual_memory().total / 1e9),
+        "system": f"{platform.system()} {platform.release().split('-')[0]}",
+        "busy_percent_before": psutil.cpu_percent(0.5),
+        "versions": {"Python": platform.python_version()} | {name: version(name) for name in _PACKAGES},
+    }

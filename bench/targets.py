@@ -1,0 +1,71 @@
+"""The targets. Each is worked out from the medians of one workload, whose contenders ran interleaved."""
+
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+from bench.results import Results
+
+_HOLDS = {"at most": operator.le, "under": operator.lt, "at least": operator.ge}
+
+
+class Target(NamedTuple):
+    workload: str
+    what: str
+    figure: Callable[[Results, str], float]
+    relation: str = ""
+    """Empty for a figure that is only reported."""
+    bound: float = 0
+
+    def is_met(self, found: float) -> bool:
+        return _HOLDS[self.relation](found, self.bound)
+
+
+def _median(contender, figure):
+    return lambda results, workload: results.median(workload, contender, figure)
+
+
+def _ratio(top, bottom, figure="cpu_ms"):
+    return lambda results, workload: results.median(workload, top, figure) / results.median(workload, bottom, figure)
+
+
+def _share_of_all_tasks(results, workload):
+    return sum(results.rounds(workload, "ours", "seconds")) / sum(results.rounds(workload, "forwarder", "seconds"))
+
+
+def _longer_restart(results, workload):
+    return results.median(workload, "long_journal", "seconds") - results.median(workload, "empty_journal", "seconds")
+
+
+# fmt: off
+TARGETS = (
+    Target("rollout_256", "CPU per rollout at 256: (c) ÷ ours", _ratio("forwarder", "ours"), "at least", 6),
+    Target("rollout_256", "CPU per rollout at 256: (b) ÷ ours", _ratio("in_process", "ours"), "at least", 4),
+    Target("rollout_256", "CPU per rollout at 256: exported ÷ ours", _ratio("exported", "ours"), "at most", 1.15),
+    Target("call_256", "CPU per call at 256: ours ÷ (a)", _ratio("ours", "bare"), "at most", 2),
+    Target("call_alone", "Median latency of a lone call: ours ÷ (c)",
+           _ratio("ours", "forwarder", "p50_ms"), "at most", 1),
+    Target("large_verify", "CPU per 1 MB verify: (b) ÷ ours", _ratio("in_process", "ours"), "at least", 5),
+    Target("open_episodes", "MB per 1,000 of 16,384 open episodes, facade and broker",
+           _median("ours", "mb_per_1000"), "at most", 10),
+    Target("rollout_4096", "CPU per rollout: at 4,096 ÷ at 256", _ratio("ours", "ours_at_256"), "at most", 1.25),
+    Target("journal", "CPU per rollout: journal ÷ none", _ratio("ours", "no_journal"), "at most", 1.2),
+    Target("journal", "CPU per rollout: --replay ÷ no journal", _ratio("replay", "no_journal")),
+    Target("restart", "Seconds that 100,000 finished episodes add to a restart", _longer_restart, "under", 3),
+    Target("busy_slots", "Slots busy while a queue exists, %", _median("ours", "busy_percent"), "at least", 97),
+    Target("grpo_step", "GRPO step past its ideal, %: ours", _median("ours", "late_percent"), "at most", 5),
+    Target("grpo_step", "GRPO step past its ideal, %: (c)", _median("forwarder", "late_percent")),
+    Target("two_jobs", "Time for two jobs: half pools ÷ one pool", _ratio("half_pools", "one_pool", "seconds")),
+    Target("four_workers", "Time: one worker ÷ four", _ratio("one_worker", "four_workers", "seconds"), "at least", 3.6),
+    Target("saturation_call", "Connections held by one broker",
+           _median("many_connections", "tcp_connections"), "at least", 320),
+    Target("saturation_call", "The broker's CPU per call there, ms", _median("many_connections", "broker_cpu_ms")),
+    Target("workshop_in_turn", "Workshop, one at a time: ours ÷ (c)", _share_of_all_tasks, "at most", 0.5),
+    Target("workshop_at_once", "Workshop, all at once: ours ÷ (c)",
+           _ratio("ours", "forwarder", "seconds"), "at most", 1),
+    Target("workshop_at_once", "Workshop, all at once: ours with --workers 2 ÷ (c)",
+           _ratio("two_workers", "forwarder", "seconds")),
+    Target("workshop_warm", "Workshop's first call: cold ÷ warm",
+           _ratio("cold", "warm", "first_call_ms"), "at least", 10),
+)
+# fmt: on

@@ -1,0 +1,50 @@
+import re
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+
+from bench.report import PAGE, publish
+from bench.results import LABELS, ROOT, WORKLOADS, Results, describe_machine
+
+UNLABELLED = ("cold", "warm", "one_pool", "half_pools", "one_worker", "four_workers", "empty_journal", "long_journal")
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, "-m", *arguments], cwd=ROOT, capture_output=True, text=True)
+
+
+def test_a_quick_run_prints_its_targets_and_is_drawn_but_kept_out_of_the_docs(tmp_path):
+    results, page, before = tmp_path / "run.json", shutil.copy(PAGE, tmp_path), PAGE.read_text()
+    options = ["--quick", "--ours", f"--results={results}", f"--basetemp={tmp_path / 'run'}"]
+    run = python("pytest", "bench", "-k", "grpo_step", *options)
+    assert run.returncode == 0, run.stdout
+    assert re.search(r"GRPO step past its ideal, %: ours .*at most 5 .*(met|MISSED)", run.stdout)
+    assert "CPU per rollout" not in run.stdout
+
+    assert "is not a full run" in python("bench.report", results).stderr
+    assert PAGE.read_text() == before
+    assert python("bench.report", results, "--page", page).returncode == 0
+    text = (tmp_path / PAGE.name).read_text()
+    assert re.search(r"generated: grpo_step -->\n\n\|.*Ideal", text)
+    assert "generated: rollout_256 -->\n\nNot run." in text
+    assert (tmp_path / "performance/scheduling.png").read_bytes().startswith(b"\x89PNG")
+    assert Results.load(tmp_path / "performance/results.json") == Results.load(results)
+
+
+def test_a_full_run_fills_every_marker_and_shows_a_missed_target(tmp_path):
+    def rounds(*values):
+        return [defaultdict(lambda value=value: value) for value in values]
+
+    workloads = {name: {contender: rounds(2, 2, 2) for contender in (*LABELS, *UNLABELLED)} for name in WORKLOADS}
+    workloads["rollout_256"] |= {"forwarder": rounds(11, 14, 90), "in_process": rounds(6, 7, 90)}
+    page = tmp_path / PAGE.name
+    shutil.copy(PAGE, page)
+    publish(Results(describe_machine(), workloads=workloads), page)
+
+    text = re.sub(" +", " ", page.read_text())
+    assert "Not run." not in text
+    assert all(f"generated: {name} -->" in text for name in WORKLOADS)
+    assert "(c) ÷ ours | 7 | at least 6 | met |" in text
+    assert "(b) ÷ ours | 3.50 | at least 4 | **MISSED** |" in text
+    assert "about 2 calls" in text
