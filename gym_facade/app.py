@@ -88,26 +88,28 @@ class Facade(fastapi.FastAPI):
             if path in (b"/mcp", b"/mcp/"):  # how MCP says that there is no event stream
                 return await fastapi.Response(status_code=405, headers={"allow": "POST"})(scope, receive, send)
             return await super().__call__({**scope, "path": path.decode()}, receive, send)
-        connection: Connection = scope[SCOPE_KEY]
+        connection, cycle = scope[SCOPE_KEY]
         try:
             if self._mcp and path in (b"/mcp", b"/mcp/"):
                 self._metrics.requests["mcp"].inc()
                 return await self._mcp(scope, receive, send)
             connection.handler = asyncio.current_task()
             response = await self._post(path[1:].decode(), connection, scope, receive)
+            if connection.flow.write_paused:
+                await connection.flow.drain()
         except TooManyHeld:
             self._note_hang_up()
-            return connection.hang_up()
+            return connection.hang_up(cycle)
         except asyncio.CancelledError:
             # The caller has gone, or we are stopping. A 500 would reach the model as the tool's output.
-            return connection.hang_up()
+            return connection.hang_up(cycle)
         finally:
             connection.handler = None
-        headers = [(b"content-type", response.media_type), (b"content-length", b"%d" % len(response.body))]
-        if response.cookie:
-            headers.append(response.cookie.header())
-        await send({"type": "http.response.start", "status": response.status, "headers": headers})
-        await send({"type": "http.response.body", "body": response.body})
+        headers = b"content-type: %s\r\n%s" % (
+            response.media_type,
+            response.cookie.header() if response.cookie else b"",
+        )
+        connection.reply(cycle, response.status, headers, response.body)
 
     async def _post(self, name: str, connection: Connection, scope: Scope, receive: Receive) -> Response:
         cookie: Cookie | None = None

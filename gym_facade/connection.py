@@ -1,9 +1,9 @@
-"""One HTTP connection, as the routes need it: whether its caller is still there, and a way to hang up."""
+"""An HTTP connection as the routes need it: whether its caller is still there, a way to hang up, and a whole reply."""
 
 import asyncio
 from collections.abc import Callable
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 SCOPE_KEY = "episode_broker.connection"
 KEEP_ALIVE = 75
@@ -25,10 +25,22 @@ class Connection(HttpToolsProtocol):
         """Calls `doubt` if the reply now being written may not have arrived."""
         self._doubt = self.loop.time() + _DOUBT_WINDOW, doubt
 
-    def hang_up(self) -> None:
+    def hang_up(self, cycle: RequestResponseCycle) -> None:
         """Ends the connection without a reply, which Gym's client answers by sending the request again."""
-        self.cycle.disconnected = True
+        cycle.disconnected = True
         self.transport.close()
+
+    def reply(self, cycle: RequestResponseCycle, status: int, headers: bytes, body: bytes) -> None:
+        """In one write, where ASGI makes two. Gym resends when it gets no reply, but fails on half of one."""
+        if self.transport.is_closing():
+            return self.hang_up(cycle)
+        closing = b"" if cycle.keep_alive else b"connection: close\r\n"
+        head = b"%s%s%scontent-length: %d\r\n\r\n" % (STATUS_LINE[status], headers, closing, len(body))
+        self.transport.write(head + body)
+        cycle.response_started = cycle.response_complete = True
+        if closing:
+            self.transport.close()
+        cycle.on_response()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -39,12 +51,12 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self.scope[SCOPE_KEY] = self  # type: ignore[literal-required]
         self._doubt, self._head_bytes = None, 0
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         super().on_headers_complete()
+        self.scope[SCOPE_KEY] = self, self.cycle  # type: ignore[literal-required]
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)

@@ -35,9 +35,9 @@ class Cookie(NamedTuple):
     marks: bytes
     """Hashes of the seeded row's fields, which a real verify repeats. See `rows.marks`."""
 
-    def header(self) -> tuple[bytes, bytes]:
+    def header(self) -> bytes:
         value = f"{NAME}={self.episode}.{self.step}.{self.stage}{'t' if self.typed else 'l'}."
-        return b"set-cookie", value.encode() + self.marks + b"; Path=/; HttpOnly"
+        return b"set-cookie: %s%s; Path=/; HttpOnly\r\n" % (value.encode(), self.marks)
 
     def at(self, stage: Stage) -> "Cookie":
         return self if self.stage is Stage.UNREACHABLE else self._replace(stage=stage)

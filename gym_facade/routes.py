@@ -116,7 +116,7 @@ class Routes:
         if cookie.stage is Stage.UNREACHABLE or _unreachable_tag(cookie.episode).encode() in whole:
             episode.give_up(self._unreachable)
             verdict = Verdict(failure=self._unreachable)
-        elif cookie.stage is not Stage.OPEN and rows.called_a_route(response):
+        elif _model_ended(cookie, response):
             # A mask would let a policy that is about to fail drop out of the loss.
             verdict = _FORFEIT
         else:
@@ -166,6 +166,12 @@ class Routes:
     @staticmethod
     def _after(failure: Failure, cookie: Cookie) -> Cookie:
         return cookie.at(Stage.UNREACHABLE) if failure.kind == Kind.BROKER_UNREACHABLE else cookie
+
+
+def _model_ended(cookie: Cookie, response: rows.Fields) -> bool:
+    if cookie.stage is Stage.FINISHED:
+        return rows.saw_a_verdict(response)
+    return cookie.stage is Stage.CLOSED and rows.called_close(response)
 
 
 def failure_output(failure: Failure, episode: str) -> Output:

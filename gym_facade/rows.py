@@ -1,9 +1,11 @@
 """What the facade needs from Gym's rows and transcripts. Any field may be missing or of the wrong type."""
 
 import hashlib
+import re
 import zlib
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 import orjson
 
@@ -58,10 +60,14 @@ def last_reply(response: Fields) -> str:
     return ""
 
 
-def called_a_route(response: Fields) -> bool:
-    """Whether the model called a tool whose name could have been read as /verify or /close_session."""
-    names = (item.get("name") for item in _objects(response.get("output")) if item.get("type") == "function_call")
-    return any(isinstance(name, str) and ("verify" in name or "close_session" in name or "%" in name) for name in names)
+def called_close(response: Fields) -> bool:
+    """Whether the model called a tool whose name, as a path, leads to /close_session."""
+    names = (str(item.get("name")) for item in _objects(response.get("output")) if item.get("type") == "function_call")
+    return any(re.search(r"(^|/)close_session([?#]|$)", unquote(name)) for name in names)
+
+
+def saw_a_verdict(response: Fields) -> bool:
+    return any('"mask_sample":' in str(item.get("output")) for item in _objects(response.get("output")))
 
 
 def _objects(value: object) -> Iterator[Fields]:

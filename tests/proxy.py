@@ -13,7 +13,7 @@ class Proxy:
         self._flowing.set()
         self._relays = {}
         self.delay = 0
-        self.connections = 0
+        self.connections = self.requests = 0
         self.swallow_reply = False
         """Cuts the connection in place of passing on the next reply."""
 
@@ -28,6 +28,10 @@ class Proxy:
         self.blackhole(False)
         self.cut()
         await asyncio.gather(*self._relays)
+
+    @property
+    def open(self):
+        return len(self._relays)
 
     def cut(self):
         for writers in self._relays.values():
@@ -52,11 +56,10 @@ class Proxy:
     async def _pipe(self, reader, writer, is_reply=False):
         with contextlib.suppress(OSError):
             while data := await reader.read(1 << 20):
-                if is_reply:
-                    data += await _rest_of_reply(reader, data)
-                    if self.swallow_reply:
-                        self.swallow_reply = False
-                        break
+                self.requests += data.startswith(b"POST ")
+                if is_reply and self.swallow_reply:
+                    self.swallow_reply = False
+                    break
                 await self._flowing.wait()
                 if self.delay:
                     await asyncio.sleep(self.delay)
@@ -65,9 +68,3 @@ class Proxy:
                 writer.write(data)
         await self._flowing.wait()
         writer.close()
-
-
-async def _rest_of_reply(reader, data):
-    """Gym's client fails outright on a reply cut after its head, which no server can help, so that is not staged."""
-    bare_head = data.startswith(b"HTTP/1.1") and data.endswith(b"\r\n\r\n") and b"content-length: 0\r" not in data
-    return await reader.read(1 << 20) if bare_head else b""

@@ -38,9 +38,11 @@ async def until(condition, what="the condition"):
     return value
 
 
-def is_running(pid):
+def is_running(pid, name=None):
+    """A name guards against the id having been used again."""
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE and name in (None, process.name())
     except psutil.NoSuchProcess:
         return False
 
@@ -97,6 +99,7 @@ class Stack:
     def __init__(self, folder):
         self.folder = folder
         self.processes = []
+        self.expected_error = None
         self.counting = folder / "counting"
         self.counting.mkdir()
         ours = {"COUNTING_DIR": str(self.counting), "XDG_STATE_HOME": str(folder / "state"), "PYTHONPATH": str(ROOT)}
@@ -161,11 +164,16 @@ class Stack:
             Scratch(record.parent).reap()
         assert not stuck
         for process in self.processes:
-            assert "Traceback" not in (log := process.log.read_text(errors="replace")), log[-6000:]
+            for traceback in process.log.read_text(errors="replace").split("Traceback")[1:]:
+                assert self.expected_error and self.expected_error in traceback, traceback[:6000]
 
 
 async def status(broker):
     return await Client(broker.address).status()
+
+
+async def workers(broker, health=None):
+    return [worker for worker in (await status(broker))["workers"] if health in (None, worker["health"])]
 
 
 async def usage(broker, bundle=0):

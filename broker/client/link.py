@@ -91,6 +91,7 @@ class Link:
         async with dial(self._address, self._credentials) as channel:
             call = BrokerServiceStub(channel).Play(metadata=self._credentials.metadata)  # type: ignore[no-untyped-call]
             self._stream = stream = Stream[pb.Request](call, pb.PlayRequest, self._hello.heartbeat)
+            self._hello.stream += 1
             stream.send(pb.Request(hello=self._hello))
             for notice in self._notices.values():
                 stream.send(notice)

@@ -62,11 +62,8 @@ class Clients:
 
     def hang_up(self, caller: Caller) -> None:
         """The stream has ended. If its client lives, it will ask everything again."""
-        clients = self._conductor.clients
-        if caller.client:
-            clients[caller.client] -= 1
-            if not clients[caller.client]:
-                del clients[caller.client]
+        if self._conductor.clients.get(caller.client) is caller:
+            del self._conductor.clients[caller.client]
         for request in list(caller.waiting.values()):
             self._withdraw(request)
 
@@ -74,9 +71,14 @@ class Clients:
         hello = frame.hello
         if not 0 < len(hello.client) <= MAX_NAME_LENGTH:
             return caller.stream.cut("a stream begins with a hello that names its client")
-        caller.client, caller.max_held = hello.client, hello.max_held
+        if other := self._conductor.clients.get(hello.client):
+            if other.number > hello.stream:
+                return caller.stream.cut("the client has a later stream")
+            other.stream.cut("the client has dialled again")
+            self.hang_up(other)
+        caller.client, caller.number, caller.max_held = hello.client, hello.stream, hello.max_held
         caller.stream.set_heartbeat(max(_MIN_HEARTBEAT, min(MAX_HEARTBEAT, hello.heartbeat or MAX_HEARTBEAT)))
-        self._conductor.clients[caller.client] += 1
+        self._conductor.clients[caller.client] = caller
         caller.stream.send(pb.Reply(id=frame.id, done=codec.SIGNAL))
 
     def _ask(self, caller: Caller, frame: pb.Request, kind: str) -> None:

@@ -7,7 +7,6 @@ where the episode may be replayed, each output before the model sees it.
 
 import logging
 import time
-from collections import Counter
 from functools import partial
 
 from broker.episodes import EpisodeFailed, Failure, Kind, Output
@@ -16,7 +15,7 @@ from broker.pool.pool import Pool
 from broker.pool.state import Activate, Admit, Deploy, Grant, Mask, Slot, State, TearDown, Worker
 from broker.service.calls import Delivery, Record, record_of
 from broker.service.ledger import Phase
-from broker.service.plays import Play, Request, Toolset, Verify, toolset
+from broker.service.plays import Caller, Play, Request, Toolset, Verify, toolset
 from broker.service.replay import Rescue
 from broker.service.verdicts import Verdicts
 from broker.wire import broker_pb2 as pb
@@ -45,7 +44,7 @@ class Conductor:
         self.plays: dict[str, Play] = {}
         self.verdicts = Verdicts(journal)
         self.rescue = Rescue()
-        self.clients: Counter[str] = Counter()
+        self.clients: dict[str, Caller] = {}
         """Streams that are up, by client."""
         self.workers: dict[Worker, Stream[pb.Command]] = {}
         """Streams that are ready, by worker."""

@@ -46,6 +46,7 @@ class Caller:
 
     stream: Stream[pb.Reply]
     client: str = ""
+    number: int = 0
     max_held: int = 0
     held: int = 0
     waiting: dict[int, Request] = field(default_factory=dict)

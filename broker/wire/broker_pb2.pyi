@@ -147,14 +147,16 @@ class Request(_message.Message):
     def __init__(self, id: _Optional[int] = ..., episode: _Optional[str] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., seed: _Optional[_Union[Seed, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Failure, _Mapping]] = ..., list_tools: _Optional[_Union[Signal, _Mapping]] = ..., abandon: _Optional[_Union[Abandon, _Mapping]] = ..., whole: _Optional[bool] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("client", "max_held", "heartbeat")
+    __slots__ = ("client", "max_held", "heartbeat", "stream")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     MAX_HELD_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    STREAM_FIELD_NUMBER: _ClassVar[int]
     client: str
     max_held: int
     heartbeat: float
-    def __init__(self, client: _Optional[str] = ..., max_held: _Optional[int] = ..., heartbeat: _Optional[float] = ...) -> None: ...
+    stream: int
+    def __init__(self, client: _Optional[str] = ..., max_held: _Optional[int] = ..., heartbeat: _Optional[float] = ..., stream: _Optional[int] = ...) -> None: ...
 
 class Seed(_message.Message):
     __slots__ = ("bundle", "job", "task", "shown", "keyed", "resends")

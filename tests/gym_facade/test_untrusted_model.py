@@ -72,6 +72,12 @@ async def test_a_model_cannot_swap_a_masked_episode_for_a_new_one(served, sessio
 
 async def test_a_model_that_guesses_its_whole_row_gains_nothing(served, session):
     rollout = await Rollout(session, served.facade, row(4)).seed()
-    await rollout.call("verify", rollout.row | {"response": response()})
-    verdict = await rollout.verify(response("Done.", "verify"))
+    output = await rollout.call("verify", rollout.row | {"response": response()})
+    verdict = await rollout.verify({"output": [{"type": "function_call_output", "output": output}]})
     assert (verdict["reward"], verdict["mask_sample"]) == (0, False)
+
+
+async def test_a_refused_attempt_or_a_similar_name_costs_nothing_when_verify_is_repeated(served, session):
+    rollout = await Rollout(session, served.facade, row(4)).seed()
+    transcript = response("Done.", "verify", "verify_plan")
+    assert [(await rollout.verify(transcript))["reward"] for _ in range(2)] == [0.04, 0.04]

@@ -1,0 +1,1 @@
+"""`make chaos`: rollouts of the counting environment under seeded faults."""

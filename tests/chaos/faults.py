@@ -1,0 +1,113 @@
+"""A broker, two facades and three workers, with a proxy on every link, and the faults that can befall them."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections import Counter
+
+from broker.episodes import BrokerError
+from tests.counting import SOURCE
+from tests.proxy import Proxy
+from tests.stack import free_port, until, workers
+
+WORKER_TIMEOUT = 5
+
+
+class Cluster:
+    def __init__(self, stack, chance):
+        self.stack, self.chance = stack, chance
+        self.inflicted = Counter()
+        self._proxies = contextlib.AsyncExitStack()
+
+    async def start(self, *, replay, deduplicate):
+        stack = self.stack
+        command = ["episode-broker"] if deduplicate else ["python", "-m", "tests.chaos.forgetful_broker"]
+        flags = ["--capacity=64", f"--worker-timeout={WORKER_TIMEOUT}", "--idle-timeout=30", *["--replay"] * replay]
+        self.broker = await stack.start(
+            *command, "serve", SOURCE, f"--listen=127.0.0.1:{free_port()}", *flags
+        ).listening()
+        self.streams = [await self._proxy(self.broker) for _ in range(4)]
+        self.facades = [await stack.facade(proxy) for proxy in self.streams[:2]]
+        self.workers = [stack.worker(proxy) for proxy in self.streams[2:]]
+        self.fronts = [await self._proxy(facade) for facade in self.facades]
+
+        async def all_are_ready():
+            return len(await workers(self.broker, "ready")) == 3
+
+        await until(all_are_ready)
+
+    async def stop(self):
+        await self._proxies.aclose()
+
+    async def _proxy(self, target):
+        return await self._proxies.enter_async_context(Proxy(target))
+
+    async def afflict(self, faults, finished):
+        """Inflicts each of these faults in turn, in a new order each round, until the rollouts have `finished`."""
+        while not finished.is_set():
+            for fault in self.chance.sample(faults, len(faults)):
+                if finished.is_set():
+                    return
+                self.inflicted[fault.__name__] += 1
+                await fault()
+                await self._lasting(1.5)
+
+    async def _lasting(self, longest):
+        await asyncio.sleep(self.chance.uniform(0.1, longest))
+
+    async def _disturb(self, proxy, how):
+        proxy.delay = self.chance.uniform(0.005, 0.05) if how == "delay" else 0
+        proxy.blackhole(how == "blackhole")
+        if how != "cut":
+            await self._lasting(3)
+        if how == "cut" or (how == "blackhole" and self.chance.random() < 0.5):
+            proxy.cut()
+        proxy.delay = 0
+        proxy.blackhole(False)
+
+    def link_faults(self):
+        def fault(name, proxies, how):
+            def disturb():
+                return self._disturb(self.chance.choice(proxies), how)
+
+            disturb.__name__ = f"{how}_{name}"
+            return disturb
+
+        links = {"http": self.fronts, "facade_stream": self.streams[:2], "worker_stream": self.streams[2:]}
+        return [fault(name, proxies, how) for name, proxies in links.items() for how in ("cut", "delay", "blackhole")]
+
+    async def kill_facade(self):
+        await self.chance.choice(self.facades).restart()
+
+    async def freeze_facade(self):
+        await self._freeze(self.chance.choice(self.facades).pid, 3)
+
+    async def kill_worker(self):
+        for pid in await self._a_worker():
+            os.kill(pid, signal.SIGKILL)
+            await self._restart_hand_started(pid)
+
+    async def freeze_worker(self):
+        for pid in await self._a_worker():
+            await self._freeze(pid, 2 * WORKER_TIMEOUT)
+
+    async def kill_broker(self):
+        await self.broker.restart()
+
+    async def _a_worker(self):
+        with contextlib.suppress(BrokerError, IndexError):
+            return [self.chance.choice(await workers(self.broker, "ready"))["pid"]]
+        return []
+
+    async def _restart_hand_started(self, pid):
+        for worker in self.workers:
+            if worker.pid == pid:
+                await worker.ended()
+                worker.start()
+
+    async def _freeze(self, pid, longest):
+        with contextlib.suppress(ProcessLookupError):  # the broker ends a frozen worker of its own
+            os.kill(pid, signal.SIGSTOP)
+            await self._lasting(longest)
+            os.kill(pid, signal.SIGCONT)

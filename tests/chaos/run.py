@@ -1,0 +1,102 @@
+"""One chaos run and its checks. The seed fixes the rollouts and the faults; the machine decides where each lands."""
+
+import asyncio
+import random
+import signal
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import aiohttp
+
+from tests.chaos.faults import Cluster
+from tests.counting import TASKS, reward_for, row
+from tests.stack import PATIENCE, Rollout, gym_session, is_running, until, until_usage
+
+AT_ONCE = 96
+
+
+@dataclass
+class Outcome:
+    scored: int = 0
+    masked: Counter = field(default_factory=Counter)
+    faults: Counter = field(default_factory=Counter)
+    problems: list = field(default_factory=list)
+
+
+async def chaos(stack, *, rollouts, seed, replay, deduplicate=True, pause=0.05):
+    """`pause` is the mean time that the model takes over a turn."""
+    cluster, outcome, finished = Cluster(stack, random.Random(seed)), Outcome(), asyncio.Event()
+    stack.switch("sandbox")
+    await cluster.start(replay=replay, deduplicate=deduplicate)
+    processes = [
+        cluster.kill_facade,
+        cluster.freeze_facade,
+        cluster.kill_worker,
+        cluster.freeze_worker,
+        cluster.kill_broker,
+    ]
+    numbers = iter(range(rollouts))
+
+    async def play_on(session):
+        for number in numbers:
+            if outcome.problems:
+                return
+            try:
+                async with asyncio.timeout(PATIENCE):
+                    await play(session, cluster, outcome, number, random.Random(f"{seed} {number}"), pause)
+            except (TimeoutError, aiohttp.ClientError, AssertionError) as error:
+                outcome.problems.append(f"rollout {number} did not end with a verdict: {error!r}")
+
+    try:
+        async with gym_session() as session, asyncio.TaskGroup() as group:
+            for faults in (cluster.link_faults(), processes):
+                group.create_task(cluster.afflict(faults, finished))
+            await asyncio.gather(*(play_on(session) for _ in range(AT_ONCE)))
+            finished.set()
+        outcome.faults = cluster.inflicted
+        outcome.problems += calls_run_twice(stack)
+        if not outcome.problems:
+            await check_nothing_is_held(stack, cluster)
+    finally:
+        await cluster.stop()
+    return outcome
+
+
+async def play(session, cluster, outcome, number, chance, pause):
+    index, count = chance.randrange(TASKS), chance.randint(1, 6)
+    rollout = await Rollout(session, chance.choice(cluster.fronts), row(index)).seed()
+    outputs = []
+    for _ in range(count):
+        await asyncio.sleep(chance.uniform(0, 2 * pause))
+        # Every call of a rollout is the same, so only the broker can tell a resend from the next one.
+        outputs.append(
+            await rollout.call(
+                "increment", {"tag": f"{number}/{count}", "sleep": 0.02}, url=chance.choice(cluster.fronts)
+            )
+        )
+    verdict = await rollout.verify(url=chance.choice(cluster.fronts))
+    if verdict["mask_sample"]:
+        outcome.masked[verdict["failure_kind"]] += 1
+    elif verdict["reward"] == reward_for(index, count) and outputs == [str(step + 1) for step in range(count)]:
+        outcome.scored += 1
+    else:
+        outcome.problems.append(f"rollout {number} made {count} calls, saw {outputs} and got {verdict['reward']}")
+
+
+def calls_run_twice(stack):
+    """In masked episodes too. A replay is another deployment, and counts from 0 again."""
+    deployments = defaultdict(list)
+    for _, deployment, tag in stack.events("increment"):
+        deployments[deployment].append(tag)
+    overrun = [tags for tags in deployments.values() if len(tags) > int(tags[0].partition("/")[2])]
+    return [f"a call ran twice: rollout/calls {tags[0]} made {len(tags)}" for tags in overrun]
+
+
+async def check_nothing_is_held(stack, cluster):
+    await until_usage(cluster.broker, held_slots=0, queued=0)
+    sandboxes = [int(words[2]) for words in stack.events("process")]
+    await until(lambda: not [pid for pid in sandboxes if is_running(pid, "sleep")], "every sandbox process to end")
+    for process in (*cluster.workers, cluster.broker):
+        process.signal(signal.SIGINT)
+        await process.ended()
+    await until(lambda: not list(stack.folder.rglob("files")), "every worker's folder to go")
