@@ -77,7 +77,7 @@ def _idle(bundle: pb.BundleStatus, evidence: Evidence) -> str:
     return (
         f"Idle episodes: {evidence.forsaken} of {bundle.capacity} slots have had no request for up to "
         f"{duration(bundle.usage.oldest_idle)}. If their rollouts are gone, lower --idle-timeout "
-        f"({bundle.idle_timeout:g} s)."
+        f"(now {bundle.idle_timeout:g} s)."
     )
 
 
@@ -115,17 +115,17 @@ def _slow(bundle: pb.BundleStatus, status: pb.StatusResponse, evidence: Evidence
 def _limit(limit: Limit, bundle: pb.BundleStatus, status: pb.StatusResponse) -> tuple[str, str]:
     match limit:
         case Limit.CAPACITY:
-            return "Too few slots", f"Raise --capacity ({bundle.capacity})."
+            return "Too few slots", f"Raise --capacity (now {bundle.capacity})."
         case Limit.WORKER_SLOTS:
             return "Too few slots", f"The workers offer {bundle.capacity}: add workers, or raise their --capacity."
         case Limit.TOTAL_CAPACITY:
-            return "Too few slots across bundles", f"Raise --total-capacity ({status.total_capacity})."
+            return "Too few slots across bundles", f"Raise --total-capacity (now {status.total_capacity})."
         case Limit.JOB_CAP:
             capped = [job for job in bundle.jobs if job.cap]
             job = max(
                 capped, key=lambda job: (job.usage.queued, job.usage.recent_seconds.get("queue", 0)), default=None
             )
-            which = f' of job "{quoted(job.name)}" ({job.cap})' if job else ""
+            which = f' of job "{quoted(job.name)}" (now {job.cap})' if job else ""
             return "Too few slots for a job", f"Raise the cap{which} in the config's [jobs] table."
         case Limit.SOURCE:
             return "Too few slots at the source", "It says that it is full: raise the server's own limit on sessions."

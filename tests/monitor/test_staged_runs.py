@@ -53,9 +53,9 @@ async def lasting(broker, cause):
 @pytest.mark.parametrize(
     ("flag", "cause", "setting"),
     [
-        ("--capacity=2", "Too few slots:", "--capacity (2)"),
-        ("--total-capacity=2", "Too few slots across bundles:", "--total-capacity (2)"),
-        ("--capacity=16", "Too few slots for a job:", 'job "capped" (2)'),
+        ("--capacity=2", "Too few slots:", "--capacity (now 2)"),
+        ("--total-capacity=2", "Too few slots across bundles:", "--total-capacity (now 2)"),
+        ("--capacity=16", "Too few slots for a job:", 'job "capped" (now 2)'),
     ],
 )
 async def test_too_few_slots_are_named_during_a_run_and_after_it(stack, flag, cause, setting):

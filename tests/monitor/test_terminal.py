@@ -10,8 +10,10 @@ from rich.console import Console
 
 from broker.client import Client
 from broker.monitor.terminal import draw
-from broker.monitor.view import view_of
+from broker.monitor.view import PHASES, STATES, view_of
 from broker.monitor.wording import duration, percent
+from broker.pool.state import State
+from broker.service.ledger import Phase
 from broker.wire import broker_pb2 as pb
 from broker_console.text import printable
 from tests.monitor.watching import ESCAPES, break_an_episode, config_for
@@ -50,6 +52,10 @@ def test_every_figure_is_whole_however_long_the_names_are(width, name):
         assert any(row.endswith(figures) for row in rows), text
     for words in ("64977 (5%)", "draining", "the disk is full"):
         assert words in " ".join(rows)
+
+
+def test_every_state_and_phase_has_a_column():
+    assert (tuple(State), tuple(phase.name.lower() for phase in Phase)) == (STATES, PHASES)
 
 
 def test_figures_are_never_rounded_into_a_falsehood():
