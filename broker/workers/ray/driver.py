@@ -119,7 +119,7 @@ class Driver:
 
 
 def _gist(error: BaseException) -> str:
-    """Ray's errors run to many lines, of which the last that is not a hint says most."""
+    """Ray's errors run to many lines, and the last that names a cause says most."""
     lines = [line for line in str(error).splitlines() if line.strip()]
     causes = [line for line in lines if "Error: " in line or line.startswith("The actor is dead because")]
     return (causes[-1] if causes else " ".join(lines) or type(error).__name__).strip()[:300].removesuffix(".")

@@ -29,7 +29,7 @@ _CONNECT_TIMEOUT = 180.0
 _DIAL_TIMEOUT = 120.0
 _EXIT_GRACE = 3.0
 _STRAGGLERS = 15.0
-"""Seconds that start-up waits for the rest of the minimum, once one worker is ready."""
+"""Seconds that start-up waits for Ray to place the rest of the minimum, once one worker is ready."""
 
 log = logging.getLogger(__name__)
 
@@ -177,10 +177,10 @@ class RayLauncher:
 
     def _enough_to_start(self, now: float) -> bool:
         table, ready = self._roster.table, sum(map(self._is_ready, self._actors))
-        if not ready:
-            placed = any(actor.placed for actor in self._actors.values())
-            if not placed and now - self._launched_at > table.deploy_timeout:
-                raise self._no_room(f"Ray found no room for a worker within deploy-timeout, {table.deploy_timeout:g} s")
+        placed = sum(actor.placed for actor in self._actors.values())
+        if not placed and now - self._launched_at > table.deploy_timeout:
+            raise self._no_room(f"Ray found no room for a worker within deploy-timeout, {table.deploy_timeout:g} s")
+        if not ready or ready < placed:
             return False
         self._first_ready_at = min(self._first_ready_at, now)
         if ready < min(table.workers, self._room or math.inf) and now - self._first_ready_at < _STRAGGLERS:

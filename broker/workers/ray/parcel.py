@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from broker.episodes import MIB
-from broker.sources.spec import SourceKind, SourceSpec
+from broker.sources.spec import SourceKind, SourceSpec, files_in
 
 MAX_BYTES = 256 * MIB
 _TOP = "copy.d"
@@ -35,15 +35,12 @@ class Parcel:
             import_root = str(top.parent)
         if top is None:
             return cls()
-        paths = [top, *sorted(path for path in top.rglob("*") if _travels(path.relative_to(top)))]
-        paths = [path for path in paths if path.is_file() or path.is_dir()]
-        # What is behind a link to a folder is not in the digest, so it can neither be copied nor left out.
-        linked = any(path.is_symlink() and path.is_dir() for path in paths[1:])
-        if linked or sum(path.stat().st_size for path in paths) > MAX_BYTES:
+        paths = files_in(top) if top.is_dir() else [top]
+        if not paths or _links_to_a_folder(top) or sum(path.stat().st_size for path in paths) > MAX_BYTES:
             return cls(import_root=import_root)
         with tarfile.open(archive, "w:gz", compresslevel=1, dereference=True) as tar:
             for path in paths:
-                tar.add(path, Path(_TOP, path.relative_to(top.parent)), recursive=False)
+                tar.add(path, Path(_TOP, path.relative_to(top.parent)))
         return cls(top.name, import_root)
 
     def open(self) -> str:
@@ -57,8 +54,9 @@ class Parcel:
         return ""
 
 
-def _travels(name: Path) -> bool:
-    return not any(part in ("__pycache__", ".git", ".venv") for part in name.parts)
+def _links_to_a_folder(top: Path) -> bool:
+    """What is behind such a link is not in the digest, so it can be neither copied nor left out."""
+    return any(p.is_symlink() and p.is_dir() and ".venv" not in p.relative_to(top).parts for p in top.rglob("*"))
 
 
 def _top_of_package(spec: SourceSpec) -> Path | None:
