@@ -1,0 +1,83 @@
+"""What NeMo RL relies on, as read from its source. NeMo RL itself needs GPUs, and is not run."""
+
+import asyncio
+import random
+
+import pytest
+
+from broker.episodes import Kind
+from tests import counting
+from tests.stack import Rollout, until_usage
+
+
+@pytest.fixture
+async def facade(stack):
+    return await stack.facade(await stack.broker("--capacity=4"))
+
+
+async def ending_in(session, facade, *actions, **fields):
+    rollout = await Rollout(session, facade, counting.row(**fields)).seed()
+    for action in actions:
+        await rollout.call("act", action)
+    return await rollout.verify()
+
+
+def scoring(reward, **components):
+    return {"do": "verdict", "verdict": {"reward": reward, "components": components}}
+
+
+def flags(reply):
+    return reply["mask_sample"], reply["instance_config"]["mask_sample"]
+
+
+async def test_both_mask_flags_follow_the_verdict_whatever_the_row_brought(session, facade):
+    for brought in (None, "text", {}, {"mask_sample": False}, {"mask_sample": True, "image": "a"}):
+        scored = await ending_in(session, facade, instance_config=brought)
+        masked = await ending_in(session, facade, {"do": "raise"}, instance_config=brought)
+        assert (flags(scored), flags(masked)) == ((False, False), (True, True))
+    assert scored["instance_config"]["image"] == masked["instance_config"]["image"] == "a"
+
+
+async def test_the_reward_is_the_sum_of_its_components_masked_or_not(session, facade):
+    stale = {"reward_components": {"from_the_row": 9}}
+    scored = await ending_in(session, facade, scoring(0.75, a=1, b=-0.25), **stale)
+    assert (scored["reward"], scored["reward_components"]) == (0.75, {"a": 1, "b": -0.25})
+    assert "reward_components" not in await ending_in(session, facade, scoring(0.75), **stale)
+
+    for actions in [(scoring(1, a=1), {"do": "raise"}), (scoring(1, a=0.5),), (scoring("nan", a=1),)]:
+        masked = await ending_in(session, facade, *actions, **stale)
+        assert flags(masked) == (True, True)
+        assert masked["reward"] == sum(masked.get("reward_components", {}).values()) == 0
+
+
+async def test_identical_siblings_in_shuffled_order_each_get_their_own_episode_and_reward(stack, session, facade):
+    step = [(index, count) for index in range(8) for count in range(8)]
+    random.Random(0).shuffle(step)
+    replies = await asyncio.gather(*(Rollout(session, facade, counting.row(i)).count_to(count) for i, count in step))
+
+    assert [reply["reward"] for reply in replies] == [counting.reward_for(*each) for each in step]
+    assert len(stack.events("start")) == len(step)
+    assert stack.most_at_once() <= 4
+
+
+async def test_a_batch_seeded_again_without_cancelling_the_first_is_scored_afresh(stack, session):
+    broker = await stack.broker("--capacity=4", "--idle-timeout=2")
+    facade = await stack.facade(broker)
+    rows = [counting.row(index) for index in range(8)]
+    abandoned = [await Rollout(session, facade, row).seed() for row in rows]
+    await abandoned[0].call("increment")
+
+    replies = await asyncio.gather(*(Rollout(session, facade, row).count_to(2) for row in rows))
+    assert [reply["reward"] for reply in replies] == [counting.reward_for(index, 2) for index in range(8)]
+    await until_usage(broker, held_slots=0)
+    assert (await abandoned[0].verify())["failure_kind"] == Kind.EXPIRED
+
+
+async def test_a_client_that_replaces_its_cookies_with_each_replys_keeps_its_episode(session, facade):
+    rollout = await Rollout(session, facade).seed()
+    routes = ["increment", "nothing", "verify", "seed_session", "aggregate_metrics", "reverify_mode", "mcp", "a/b", ""]
+    for route in routes:
+        for body in (b"{}", b"[", b"[1]"):
+            assert (await rollout.post(route, body)).cookies, (route, body)
+    verdict = await rollout.verify()
+    assert (verdict["reward"], flags(verdict)) == (counting.reward_for(0, 1), (False, False))
