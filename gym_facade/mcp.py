@@ -44,7 +44,8 @@ class Mcp:
         return self._transport.run()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[SCOPE_KEY].handler = asyncio.current_task()  # so that a call whose caller has gone is withdrawn
+        connection, _ = scope[SCOPE_KEY]
+        connection.handler = asyncio.current_task()  # so that a call whose caller has gone is withdrawn
         request = Request(scope, receive)
         try:
             body = await _read_request(request)
@@ -53,7 +54,8 @@ class Mcp:
             response = JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, refused.status)
             # A model may call a tool named "mcp". Without its cookie the rollout would be masked, and escape its score.
             if cookie := read_cookie(request.headers.get("cookie", "").encode("latin-1")):
-                response.raw_headers.append(cookie.header())
+                name, _, value = cookie.header().rstrip().partition(b": ")
+                response.raw_headers.append((name, value))
             return await response(scope, receive, send)
         if body is None:
             return await Response(status_code=202)(scope, receive, send)
