@@ -9,10 +9,11 @@ from fastmcp import FastMCP
 from openenv.core.env_server.http_server import create_app
 from openenv.core.env_server.interfaces import Environment
 from openenv.core.env_server.mcp_environment import MCPEnvironment
-from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
+from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation, ListToolsObservation, Tool
 from openenv.core.env_server.types import Action, Observation, State
 
 open_sessions = set()
+additions = []
 
 
 class Counter(MCPEnvironment):
@@ -81,6 +82,25 @@ class Unrewarded(Counter):
         return await MCPEnvironment.step_async(self, action)
 
 
+class LightCounter(Environment):
+    """`Counter` without an MCP server for each session, for tests that open hundreds."""
+
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    state = State()
+
+    def reset(self, target=10, **_):
+        self.count, self.target = 0, target
+        return Observation(reward=0)
+
+    def step(self, action, **_):
+        if not isinstance(action, CallToolAction):
+            return ListToolsObservation(tools=[Tool(name="add", description="Adds.", input_schema={"type": "object"})])
+        additions.append(action.arguments["amount"])
+        self.count += action.arguments["amount"]
+        done, text = self.count == self.target, f"count is {self.count}"
+        return CallToolObservation(tool_name="add", result=text, done=done, reward=1 if done else 0.25)
+
+
 class Move(Action):
     square: int
 
@@ -99,9 +119,11 @@ class Board(Environment):
 if __name__ == "__main__":
     app = FastAPI()
     app.get("/open_sessions")(lambda: len(open_sessions))
+    app.get("/additions")(lambda: len(additions))
     for path, environment, capacity in [
         ("/counter", Counter, 64),
         ("/single", Counter, 1),
+        ("/light", LightCounter, 256),
         ("/listed", ListedCounter, 8),
         ("/unrewarded", Unrewarded, 8),
     ]:
