@@ -86,14 +86,7 @@ class GymEpisode(Episode):
             self._replica.episodes -= 1
 
     async def _seed(self, row: Row) -> None:
-        body = row.raw
-        if row.typed:
-            # A server answers a repeated id with the session it has, and refuses one that was closed. A requeued or
-            # replayed episode needs a fresh session, so each start has an id of its own.
-            session = {"resources_session_id": f"{row.fields['resources_session_id']}-{secrets.token_hex(8)}"}
-            body = orjson.dumps(row.fields | session)
-            self._close_request = orjson.dumps(session | {"episode_id": row.fields["episode_id"]})
-        reply = await self._send("/seed_session", body)
+        reply = await (self._seed_typed(row) if row.typed else self._send("/seed_session", row.raw))
         if not reply.ok:
             reason = self._answered("/seed_session", reply)
             if reply.status in _FULL:
@@ -105,6 +98,18 @@ class GymEpisode(Episode):
         self.tools = row.tools
         if not self.tools:
             await self._find_mcp_tools(_object(reply.body))
+
+    async def _seed_typed(self, row: Row) -> Reply:
+        # A server answers a repeated id with the session it has, and refuses one that was closed. A requeued or
+        # replayed episode needs a fresh session, so each start has an id of its own.
+        session = {"resources_session_id": f"{row.fields['resources_session_id']}-{secrets.token_hex(8)}"}
+        self._close_request = orjson.dumps(session | {"episode_id": row.fields["episode_id"]})
+        reply = await self._send("/seed_session", orjson.dumps(row.fields | session))
+        if not _read_as_legacy(reply, row):
+            return reply
+        self._close_request = b""
+        self._cookies.clear()  # they may name a session that began with the defaults
+        return await self._send("/seed_session", orjson.dumps(row.data))
 
     async def _find_mcp_tools(self, seeded: dict[str, Any]) -> None:
         """A model that is shown no tools can only learn of them over MCP, where the server may narrow them."""
@@ -155,6 +160,18 @@ class GymEpisode(Episode):
 
     def _answered(self, path: str, reply: Reply) -> str:
         return f"{self._replica.upstream.name}{path} answered {reply}"
+
+
+def _read_as_legacy(reply: Reply, row: Row) -> bool:
+    """Whether the server knows only the legacy flow. It then misses the task's fields, or plays their defaults."""
+    fields = _object(reply.body)
+    if reply.ok:
+        return "resources_session_id" not in fields
+    missing = [{"type": "missing", "loc": ["body", name]} for name in row.data]
+    errors = fields.get("detail")
+    return isinstance(errors, list) and any(
+        isinstance(error, dict) and {"type": error.get("type"), "loc": error.get("loc")} in missing for error in errors
+    )
 
 
 def _object(body: bytes) -> dict[str, Any]:

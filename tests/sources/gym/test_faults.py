@@ -152,12 +152,28 @@ async def test_a_busy_server_makes_the_episode_wait(server, source, status):
 
 
 async def test_each_start_of_a_typed_seed_opens_and_closes_a_session_of_its_own(server, source):
+    server.answers("/seed_session", text='{"resources_session_id": "s"}')
     for task in (TYPED, TYPED, LEGACY):
         await (await source.start(task)).close()
     ids = [orjson.loads(body)["resources_session_id"] for body in server.bodies("/seed_session")[:2]]
     assert ids[0] != ids[1]
     closed = [orjson.loads(body) for body in server.bodies("/close_session")]
     assert closed == [{"resources_session_id": each, "episode_id": EPISODE_ID} for each in ids]
+
+
+async def test_a_server_that_took_a_typed_seed_for_a_row_is_seeded_afresh_with_the_tasks_fields(server, source):
+    server.answers("/seed_session", text="{}", headers={"Set-Cookie": "session=defaults"})
+    seed = orjson.loads(TYPED.row) | {"task_data": {"question": 1}}
+    await (await source.start(Task("", 0, row=orjson.dumps(seed)))).close()
+    assert server.posts[1:] == [("/seed_session", b'{"question":1}', {})]
+
+
+async def test_a_typed_server_that_refuses_the_tasks_fields_is_not_asked_again(server, source):
+    detail = [{"type": "missing", "loc": ["body", "task_data", "answer"]}]
+    server.answers("/seed_session", status=422, body=orjson.dumps({"detail": detail}))
+    seed = orjson.loads(TYPED.row) | {"task_data": {"question": 1}}
+    assert (await failure_of(source.start(Task("", 0, row=orjson.dumps(seed))))).kind == Kind.BAD_ROW
+    assert len(server.bodies("/seed_session")) == 1
 
 
 async def test_a_cancelled_typed_seed_is_closed(server, source):

@@ -1,4 +1,4 @@
-"""The Gym source against resources servers from Gym's wheel."""
+"""Resources servers from Gym's wheel, behind a facade and a broker and behind the source alone."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,8 @@ from broker.sources import script
 from broker.sources.compliance import CHECKS, run_check
 from broker.sources.gym import GymSource
 from broker.sources.trial import trial
+from tests.sources.rollouts import TypedRollout
+from tests.stack import Rollout, Stack, until_usage
 from tests.upstreams import gym_data, gym_server
 
 COUNTER, WEATHER = "example_session_state_mgmt", "example_mcp_weather"
@@ -28,6 +30,18 @@ SERVERS = {
 def servers():
     with contextlib.ExitStack() as stack:
         yield {name: stack.enter_context(gym_server(name, **settings)) for name, settings in SERVERS.items()}
+
+
+@pytest.fixture(scope="module")
+def facades(servers, tmp_path_factory):
+    """One for each server, all on one broker."""
+
+    async def start(stack):
+        broker = await stack.broker(*(f"{name}=gym+{server.url}" for name, server in servers.items()), source=None)
+        return await asyncio.gather(*(stack.facade(broker, f"--bundle={name}") for name in servers))
+
+    with contextlib.closing(Stack(tmp_path_factory.mktemp("gym"))) as stack:
+        yield dict(zip(servers, asyncio.run(start(stack)), strict=True))
 
 
 @contextlib.asynccontextmanager
@@ -66,48 +80,68 @@ async def replay(url, row, calls, response):
         outputs = []
         for name, arguments in calls:
             async with client.post(f"/{name}", data=arguments) as reply:
-                outputs.append((reply.status, await reply.text()))
+                outputs.append((reply.status, reply.content_type, await reply.text()))
         async with client.post("/verify", json=row | {"response": response}) as verified:
             verified.raise_for_status()
             return outputs, await verified.json()
 
 
-async def replay_through(source, row, calls, response):
-    request = row | {"response": response}
-    episode = await source.start(task_of(row))
-    outputs = [await episode.call(*call) for call in calls]
-    verdict = await episode.score(Answer(request=orjson.dumps(request)))
-    await episode.close()
-    assert verdict.failure is None
-    components = {"reward_components": verdict.components} if verdict.components else {}
-    reply = request | orjson.loads(verdict.extra) | components | {"reward": verdict.reward}
-    return [(output.status or 200, output.text) for output in outputs], reply
+def assert_same(through, direct):
+    """The facade adds NeMo RL's flag, and echoes the fields of the request that the server's own model drops."""
+    assert through[0] == direct[0]
+    assert {key: through[1][key] for key in direct[1]} == direct[1]
+    assert through[1]["instance_config"] == {"mask_sample": False}
 
 
 @pytest.mark.parametrize("name", SERVERS)
-async def test_recorded_rollouts_give_the_same_outputs_and_verify_reply_as_played_directly(servers, name):
-    rewards = []
-    async with opened(servers[name]) as source:
-        for rollout in rollouts(name):
-            direct_outputs, direct = await replay(servers[name].url, *rollout)
-            outputs, reply = await replay_through(source, *rollout)
-            assert outputs == direct_outputs
-            assert {key: reply[key] for key in direct} == direct
-            rewards.append(reply["reward"])
-    assert len(rewards) == 5
-    assert max(rewards) > 0
+async def test_recorded_rollouts_give_the_same_outputs_and_verify_reply_as_played_directly(servers, facades, name):
+    recorded = list(rollouts(name))
+    replies = await asyncio.gather(*(replay(facades[name].url, *rollout) for rollout in recorded))
+    for rollout, through in zip(recorded, replies, strict=True):
+        outputs, reply = await replay(servers[name].url, *rollout)
+        if name == WEATHER:  # its rows show no tools, so they are called over MCP, which has no content types
+            outputs = [(status, "text/plain", text) for status, _, text in outputs]
+        assert_same(through, (outputs, reply))
+    assert len(replies) == 5
+    assert max(reply["reward"] for _, reply in replies) > 0
 
 
-async def test_a_policys_mistakes_read_as_they_do_when_played_directly(servers):
-    name = COUNTER
-    row, calls, response = next(rollouts(name))
+@pytest.mark.parametrize("name", SERVERS)
+async def test_the_typed_flow_gives_the_legacy_flows_outputs_and_rewards(servers, facades, session, name):
+    for row, calls, response in rollouts(name):
+        outputs, direct = await replay(servers[name].url, row, calls, response)
+        rollout = await TypedRollout(session, facades[name], row).seed()
+        assert [await rollout.call(*call) for call in calls] == [text for *_, text in outputs]
+        reply = await rollout.verify(response)
+        await rollout.close()
+        assert (reply["reward"], reply["mask_sample"]) == (direct["reward"], False)
+
+
+async def test_a_policys_mistakes_read_as_they_do_when_played_directly(servers, facades):
+    row, calls, response = next(rollouts(COUNTER))
     tool = calls[0][0]
     mistakes = [("no_such_tool", b"{}"), (tool, b"{}"), (tool, b"[1]"), (tool, b""), (tool, b'{"count": "x"}')]
-    direct, _ = await replay(servers[name].url, row, mistakes, response)
-    async with opened(servers[name]) as source:
-        outputs, _ = await replay_through(source, row, mistakes, response)
-    assert outputs == direct
-    assert all(status >= 400 for status, _ in outputs)
+    direct = await replay(servers[COUNTER].url, row, mistakes, response)
+    assert_same(await replay(facades[COUNTER].url, row, mistakes, response), direct)
+    assert all(status >= 400 for status, *_ in direct[0])
+
+
+async def test_episodes_spread_over_replicas_and_only_those_of_one_that_stops_are_masked(servers, stack, session):
+    row, calls, response = next(rollouts(COUNTER))
+    with gym_server(COUNTER) as second:
+        _, direct = await replay(second.url, row, calls, response)
+        broker = await stack.broker(source=f"gym+{servers[COUNTER].url},{second.url}")
+        facade = await stack.facade(broker)
+        playing = [await Rollout(session, facade, row).seed() for _ in range(6)]
+        await until_usage(broker, active=6)
+        for call in calls:
+            await asyncio.gather(*(rollout.call(*call) for rollout in playing))
+        before = [await rollout.verify(response) for rollout in playing[:2]]
+    after = [await rollout.verify(response) for rollout in playing[2:]]
+    _, fresh = await replay(facade.url, row, calls, response)
+
+    assert [reply["reward"] for reply in [*before, fresh]] == [direct["reward"]] * 3 == [1] * 3
+    assert {(reply["failure_kind"], reply["reward"]) for reply in after} == {(None, 1), (Kind.LOST, 0)}
 
 
 async def test_tools_that_the_row_does_not_show_are_listed_and_called_over_mcp(servers):
