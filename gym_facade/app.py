@@ -88,6 +88,7 @@ class Facade(fastapi.FastAPI):
             if path in (b"/mcp", b"/mcp/"):  # how MCP says that there is no event stream
                 return await fastapi.Response(status_code=405, headers={"allow": "POST"})(scope, receive, send)
             return await super().__call__({**scope, "path": path.decode()}, receive, send)
+        connection: Connection
         connection, cycle = scope[SCOPE_KEY]
         try:
             if self._mcp and path in (b"/mcp", b"/mcp/"):

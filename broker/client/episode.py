@@ -128,7 +128,7 @@ class Episode:
 
     def doubt(self, step: Step) -> None:
         """Tells the broker that the step's reply may not have reached the caller."""
-        self._link.abandon(self.id, step.request, unsure=True)
+        self._link.abandon(self.id, pb.Abandon(request=step.request, unsure=True))
 
     async def _ask_whole(self, frame: pb.Request, part: object, field: str, whole: bytes) -> pb.Reply:
         """Sends `whole` only to a broker that has asked for it."""
@@ -146,7 +146,9 @@ class Episode:
         try:
             reply = await self._link.ask(frame, size)
         except asyncio.CancelledError:
-            self._link.abandon(self.id, frame.id)
+            call = frame.call
+            missed = codec.call_hash(call.tool, call.arguments) if call.tool and not call.resends else None
+            self._link.abandon(self.id, pb.Abandon(request=frame.id, missed_call=missed))
             raise
         if reply.HasField("failure"):
             raise EpisodeFailed(reply.failure.kind, reply.failure.reason)

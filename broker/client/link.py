@@ -48,6 +48,7 @@ class Link:
         self._stream: Stream[pb.Request] | None = None
         self._down_since = time.monotonic()
         self._cause: BrokerError | None = None
+        self._refusal_logged = False
 
     def ask(self, frame: pb.Request, size: int = 0) -> asyncio.Future[pb.Reply]:
         frame.id = number = next(self._ids)
@@ -57,9 +58,9 @@ class Link:
             self._stream.send(frame, size)
         return reply
 
-    def abandon(self, episode: str, request: int, *, unsure: bool = False) -> None:
-        self._pending.pop(request, None)
-        self.tell(pb.Request(episode=episode, abandon=pb.Abandon(request=request, unsure=unsure)))
+    def abandon(self, episode: str, abandon: pb.Abandon) -> None:
+        self._pending.pop(abandon.request, None)
+        self.tell(pb.Request(episode=episode, abandon=abandon))
 
     def tell(self, frame: pb.Request) -> None:
         """Sends a request whose reply nobody waits for, however long the broker is away."""
@@ -112,6 +113,9 @@ class Link:
             self._down_since = time.monotonic() - silence
             log.warning("lost the broker at %s (%s); reconnecting", self._address, broken)
         if broken.code in REFUSED:
+            if self._pending and not self._refusal_logged:
+                self._refusal_logged = True
+                log.error("%s", self._cause)
             self._fail(list(self._pending), str(self._cause))
         return was_up
 
@@ -120,7 +124,7 @@ class Link:
             if not pending.reply.done():
                 pending.reply.set_result(reply)
         elif reply.id == 0:
-            self.is_up = True
+            self.is_up, self._refusal_logged = True, False
             if self._cause:
                 log.info("connected to the broker at %s", self._address)
         elif self._notices.pop(reply.id, None):

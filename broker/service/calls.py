@@ -17,8 +17,10 @@ from enum import Enum, auto
 
 from broker.episodes import MAX_BODY_BYTES, MIB, EpisodeFailed, Kind
 from broker.wire import broker_pb2 as pb
+from broker.wire import codec
 
 MAX_CALLS = 10_000
+_MAX_MISSED = 64
 _KEPT_OUTPUT_BYTES = 64 * 1024
 
 
@@ -59,13 +61,14 @@ def seen_in(message: pb.Call | pb.Verify) -> int | None:
 
 
 class CallLog:
-    __slots__ = ("_argument_bytes", "_kept_bytes", "_kept_from", "_moves_cookie", "assumed", "records")
+    __slots__ = ("_argument_bytes", "_kept_bytes", "_kept_from", "_missed", "_moves_cookie", "assumed", "records")
 
     def __init__(self) -> None:
         self.records: list[Record] = []
         self.assumed: tuple[bool, ...] = ()
         """True for "a resend", and False for "a second call", each at most once."""
         self._moves_cookie = False
+        self._missed: tuple[int, ...] = ()
         self._argument_bytes = self._kept_bytes = self._kept_from = 0
 
     def add(self, record: Record) -> None:
@@ -94,15 +97,19 @@ class CallLog:
                 self._kept_from += 1
         return first
 
-    def undelivered(self, client: str, request: int, *, unsure: bool) -> None:
+    def abandoned(self, client: str, abandon: pb.Abandon) -> None:
+        if abandon.HasField("missed_call") and len(self._missed) < _MAX_MISSED:
+            self._missed += (abandon.missed_call,)
         for record in reversed(self.records):
-            if record.request == request and record.client == client:
-                record.delivery = Delivery.DOUBTED if unsure else Delivery.FAILED
+            if record.request == abandon.request and record.client == client:
+                record.delivery = Delivery.DOUBTED if abandon.unsure else Delivery.FAILED
                 return
 
     def original_of(self, new: Record, *, resends: bool, parallel: bool, clients: Container[str]) -> Record | None:
         """The call that `new` repeats, if any. `parallel` says that it came while another caller was waiting."""
         self.see(new.seen)
+        if self._missed:
+            self._missed = tuple(call for call in self._missed if call != codec.call_hash(new.tool, new.arguments))
         since = self.records[0 if new.key else new.seen or 0 :]
         for record in reversed(since):
             if (record.request == new.request and record.client == new.client) or (new.key and record.key == new.key):
@@ -132,6 +139,8 @@ class CallLog:
                 raise EpisodeFailed(Kind.LOST, f"the caller has seen {seen} calls, and the broker {len(self.records)}.")
             if False in self.assumed:
                 raise EpisodeFailed(Kind.UNCERTAIN_CALL, "the first call's reply was lost, and its resend ran again.")
+        if last and self._missed:
+            raise EpisodeFailed(Kind.CALL_TIMEOUT, "the trainer gave up waiting for a call. Raise its request timeout.")
         if last and True in self.assumed and not self._moves_cookie:
             reason = "a connection dropped, and a resend cannot be told from a second call. Send an Idempotency-Key."
             raise EpisodeFailed(Kind.UNCERTAIN_CALL, reason)

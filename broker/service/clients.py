@@ -225,7 +225,7 @@ class Clients:
         if request := caller.waiting.get(abandon.request):
             self._withdraw(request)
         if play := self._conductor.plays.get(frame.episode):
-            play.calls.undelivered(caller.client, abandon.request, unsure=abandon.unsure)
+            play.calls.abandoned(caller.client, abandon)
         caller.stream.send(pb.Reply(id=frame.id, done=codec.SIGNAL))
 
     def _send_when_safe(self, caller: Caller, reply: pb.Reply, size: int = 0) -> None:

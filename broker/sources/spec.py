@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from broker.episodes import BrokerError
 from broker.sources.protocol import Source
+from broker_console.text import describe
 
 
 class SourceKind(Enum):
@@ -84,7 +85,9 @@ class SourceSpec:
             sys.path.append("")
         try:
             found = importlib.util.find_spec(module)
-        except (ImportError, ValueError):
+        except Exception as error:  # finding a module runs its packages
+            if not (isinstance(error, ModuleNotFoundError) and module.startswith(error.name or "")):
+                raise self.load_error(error) from error
             found = None
         if found is None or found.origin is None or not found.has_location:
             raise BrokerError(f'no Python module "{module}" was found. Install it, or add its folder to PYTHONPATH.')
@@ -113,6 +116,10 @@ class SourceSpec:
 
                 return AgentEnvSource(self.source, self.sandbox, self.reward, scratch)
 
+    def load_error(self, error: BaseException) -> BrokerError:
+        fix = "Correct that; `serve --log-level debug` shows the traceback."
+        return BrokerError(f"opening {self.source} raised {describe(error).rstrip('.')}. {fix}")
+
     def _python_names(self) -> tuple[str, str]:
         _, module, attribute = [*self.source.split(":", 2), ""][:3]
         if not module or not attribute:
@@ -122,8 +129,13 @@ class SourceSpec:
     def _load_python(self) -> Source:
         self.module_file()
         module, attribute = self._python_names()
-        found = getattr(importlib.import_module(module), attribute, None)
-        source = found() if callable(found) else found
+        try:
+            found = getattr(importlib.import_module(module), attribute, None)
+            source = found() if callable(found) else found
+        except BrokerError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise self.load_error(error) from error
         if not isinstance(source, Source):
             raise BrokerError(
                 f'"{attribute}" in module "{module}" is not a source. '

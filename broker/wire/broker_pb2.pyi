@@ -203,12 +203,14 @@ class Verify(_message.Message):
     def __init__(self, reply: _Optional[str] = ..., request: _Optional[bytes] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., seen: _Optional[int] = ..., resends: _Optional[bool] = ...) -> None: ...
 
 class Abandon(_message.Message):
-    __slots__ = ("request", "unsure")
+    __slots__ = ("request", "unsure", "missed_call")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     UNSURE_FIELD_NUMBER: _ClassVar[int]
+    MISSED_CALL_FIELD_NUMBER: _ClassVar[int]
     request: int
     unsure: bool
-    def __init__(self, request: _Optional[int] = ..., unsure: _Optional[bool] = ...) -> None: ...
+    missed_call: int
+    def __init__(self, request: _Optional[int] = ..., unsure: _Optional[bool] = ..., missed_call: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("id", "step", "done", "output", "verdict", "tools", "failure", "refusal", "whole")

@@ -20,6 +20,13 @@ _DIAL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
 ]
 REFUSED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
+# Any other status can come from a connection that broke.
+_ANSWERS = (
+    *REFUSED,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.UNIMPLEMENTED,
+)
 RECONNECT_WAIT = tenacity.wait_random_exponential(multiplier=0.02, max=1)
 
 
@@ -49,7 +56,7 @@ class BrokerAbsent(BrokerError):
 
 
 def explain(address: str, broken: StreamBroken) -> BrokerError:
-    if broken.code in (None, grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED):
+    if broken.code not in _ANSWERS:
         said = str(broken).lower()
         if "refused" not in said and any(word in said for word in ("ssl", "tls", "handshake", "socket closed")):
             return BrokerAbsent(f"no broker answers at {address}, or its TLS settings differ. Check --tls-ca.")

@@ -1,5 +1,6 @@
 """The words of `broker.episodes` as messages, and back. Protobuf refuses lone surrogates, so text is mended here."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -106,6 +107,10 @@ def encode_tools(tools: Sequence[Tool]) -> bytes:
 
 def decode_tools(tools: bytes) -> list[Tool]:
     return [Tool(**tool) for tool in orjson.loads(tools)]
+
+
+def call_hash(tool: str, arguments: bytes) -> int:
+    return zlib.crc32(arguments, zlib.crc32(tool.encode()))
 
 
 def encode_names(names: Iterable[str] | None) -> pb.ToolNames | None:

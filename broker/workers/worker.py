@@ -27,7 +27,6 @@ from broker.wire.channel import RECONNECT_WAIT, BrokerAbsent, Credentials, dial,
 from broker.wire.stream import Stream, StreamBroken, heartbeat_for
 from broker.workers.player import Player
 from broker_console.process import prepare_to_serve
-from broker_console.text import describe
 
 TEARDOWN_TIMEOUT = 60.0
 
@@ -204,12 +203,9 @@ class Worker:
             self._spec = spec
             async with asyncio.timeout(welcome.open_timeout), self._opening:
                 self._opened = self._opened or await self._open(spec)
-        except BrokerError as error:
-            return self.stop(error)
         except (Exception, SystemExit) as error:
             log.debug("the source failed to open", exc_info=True)
-            fix = "Run with --log-level debug for the traceback."
-            return self.stop(BrokerError(f"opening {spec.source} raised {describe(error)}. {fix}"))
+            return self.stop(error if isinstance(error, BrokerError) else spec.load_error(error))
         await self._close_slots(list(welcome.fenced))
         if stream is self._stream:
             report = pb.Report(ready=self._opened.ready)

@@ -24,9 +24,8 @@ def run(title, **options):
         finally:
             stack.close()
     print(f"  {outcome.scored} scored and {outcome.masked.total()} masked {dict(outcome.masked)}")
-    print(
-        f"  {outcome.faults.total()} faults in {time.monotonic() - started:.0f} s: {dict(sorted(outcome.faults.items()))}"
-    )
+    faults = dict(sorted(outcome.faults.items()))
+    print(f"  {outcome.faults.total()} faults in {time.monotonic() - started:.0f} s: {faults}")
     print(f"  {len(outcome.problems)} problems", *outcome.problems[:3], sep="\n    ", flush=True)
     return outcome
 

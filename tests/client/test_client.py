@@ -1,3 +1,5 @@
+import asyncio
+
 import psutil
 import pytest
 
@@ -60,3 +62,19 @@ async def test_a_private_broker_ends_when_its_owner_is_killed(stack):
     assert len(family) == 2
     await owner.kill()
     await until(lambda: not any(map(is_running, family)))
+
+
+@pytest.mark.parametrize("asked_again", [False, True])
+async def test_a_call_that_its_caller_gave_up_on_masks_the_episode_unless_it_is_made_again(served, asked_again):
+    served.stack.switch("hold-deploy")
+    async with Client(served.broker.address) as client, client.play("", "all", 0) as episode:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(episode.call("increment"), 0.1)
+        await client.episode("0" * 32).close()  # so the broker has heard
+        served.stack.switch("hold-deploy", on=False)
+        if asked_again:
+            await episode.call("increment")
+        verdict = await episode.verify()
+    assert (verdict.reward, verdict.failure and verdict.failure.kind) == (
+        (1, None) if asked_again else (0, Kind.CALL_TIMEOUT)
+    )

@@ -134,7 +134,7 @@ async def test_a_journal_of_format_1_opens_whole(stack, folder):
     ]
     kinds = {line["event"] for each in (scored, replayed) for line in await episodes(stack, where, each["episode"])}
     assert kinds == {field.name for field in pb.Event.DESCRIPTOR.oneofs_by_name["kind"].fields}
-    broker = await stack.broker(where, "--journal-age=1e9")
+    broker = await stack.broker(where, "--journal-age=1e9", f"other={SOURCE}", source=None)
     async with Client(broker.address) as client:
         verdicts = [await client.episode(each["episode"]).verify() for each in (scored, masked, left_open)]
     assert [(verdict.reward, verdict.failure and verdict.failure.kind) for verdict in verdicts] == [

@@ -27,7 +27,7 @@ def token_files(stack):
 async def refusal(broker, rpc, token):
     async with grpc.aio.insecure_channel(broker.address) as channel:
         metadata = [] if token is None else [("authorization", f"Bearer {token}")]
-        call = channel.stream_stream(rpc)(iter([b""]), metadata=metadata)
+        call = channel.unary_stream(rpc)(b"", metadata=metadata)
         try:
             await call.read()
         except grpc.aio.AioRpcError as error:
