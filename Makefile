@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install test lint stubs demo bench chaos constraints
+.PHONY: install test lint stubs reference demo bench chaos constraints
 
 install: $(INSTALLED)
 
@@ -10,6 +10,7 @@ $(INSTALLED): pyproject.toml constraints.txt scripts/install.sh
 	touch $@
 
 test: lint
+	scripts/browser.sh
 	$(BIN)/pytest
 
 lint: install
@@ -20,6 +21,9 @@ lint: install
 
 stubs: install
 	scripts/stubs.sh
+
+reference: install
+	$(BIN)/python scripts/reference.py
 
 demo: install
 	$(BIN)/python -m examples.demo

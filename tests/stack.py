@@ -29,9 +29,9 @@ BIN = Path(sys.executable).parent
 PATIENCE = 120
 
 
-async def until(condition, what="the condition"):
+async def until(condition, what="the condition", patience=PATIENCE):
     """Waits for a condition that only another process can bring about, and returns its value."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + patience
     while not (value := await result if asyncio.iscoroutine(result := condition()) else result):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         await asyncio.sleep(0.02)
@@ -82,8 +82,8 @@ class Process:
     def signal(self, number):
         self.popen.send_signal(number)
 
-    async def ended(self):
-        await until(lambda: self.popen.poll() is not None, f"the end of {self.command}")
+    async def ended(self, patience=PATIENCE):
+        await until(lambda: self.popen.poll() is not None, f"the end of {self.command}", patience)
         return self.popen.returncode
 
     async def kill(self):
@@ -110,10 +110,10 @@ class Stack:
         self.processes.append(Process([BIN / command, *arguments], log, self.environment | (env or {}), cwd))
         return self.processes[-1]
 
-    async def run(self, command, *arguments, **options):
+    async def run(self, command, *arguments, patience=PATIENCE, **options):
         """Runs a command to its end. Returns its status and all that it printed."""
         process = self.start(command, *arguments, **options)
-        return await process.ended(), process.output
+        return await process.ended(patience), process.output
 
     async def broker(self, *arguments, source=counting.SOURCE, **options):
         """On a port of its own, which it keeps across `restart`."""
