@@ -20,6 +20,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import psutil
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from broker.episodes import BrokerError
 
@@ -135,13 +136,15 @@ class _Process:
         return BrokerError(f"{self.name} {what}. The end of its log is above.")
 
     def stop(self) -> None:
-        family = []
-        if self.popen.poll() is None:
-            family = [leader := psutil.Process(self.popen.pid), *leader.children(recursive=True)]
+        family = set()
+        for process in psutil.process_iter():  # by session, because one that failed may have left orphans
+            with suppress(psutil.NoSuchProcess, ProcessLookupError, PermissionError):
+                if os.getsid(process.pid) == self.popen.pid:
+                    family |= {process, *process.children(recursive=True)}
         self.popen.send_signal(signal.SIGINT)
         self.popen.stdin.close()
         deadline = time.monotonic() + _STOP_SECONDS
-        while (family := list(filter(_is_running, family))) and time.monotonic() < deadline:
+        while (family := set(filter(_is_running, family))) and time.monotonic() < deadline:
             time.sleep(0.1)
         for process in family:
             with suppress(psutil.NoSuchProcess):
@@ -166,6 +169,16 @@ def _free_port() -> int:
         return listener.getsockname()[1]
 
 
+# Ray gives its agents a fixed number of seconds to start, which a busy machine can miss.
+@retry(retry=retry_if_exception_type(BrokerError), stop=stop_after_attempt(3), reraise=True)
+def _start_ray(gym: Gym, stack: ExitStack) -> str:
+    address = gym.scratch / "ray-address"
+    address.touch()
+    command = [sys.executable, "-P", Path(__file__).with_name("private_ray.py"), address]
+    stack.enter_context(gym.process("Ray", command, gym.scratch / "ray.log")).wait_for(address.read_text)
+    return address.read_text()
+
+
 @contextmanager
 def running_gym(
     root: Path,
@@ -177,6 +190,9 @@ def running_gym(
     environment: Mapping[str, str] | None = None,
 ) -> Iterator[Gym]:
     """`gym env start` from `venv`, which its servers share. With `build`, Gym builds the exported servers' own."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        # We are a background job. Gym would inherit that, and it stops in good order on no other signal.
+        signal.signal(signal.SIGINT, lambda *_: None)
     with ExitStack() as stack:
         # A short name, because Ray's sockets go in it and their paths are limited to about 100 bytes.
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gym", dir="/tmp")))
@@ -194,13 +210,8 @@ def running_gym(
         }
         gym = Gym(root, scratch, venv / "bin/gym", {**os.environ, **QUIET, **ours, **(environment or {})}, _free_port())
 
-        address = scratch / "ray-address"
-        address.touch()
-        private_ray = [venv / "bin/python", "-P", Path(__file__).with_name("private_ray.py"), address]
-        stack.enter_context(gym.process("Ray", private_ray, scratch / "ray.log")).wait_for(address.read_text)
-
         settings = {
-            "ray_head_node_address": address.read_text(),
+            "ray_head_node_address": _start_ray(gym, stack),
             "policy_base_url": model_url,
             "policy_api_key": "none",
             "policy_model_name": "scripted",
