@@ -28,6 +28,8 @@ from broker.workers.ray.parcel import Parcel
 from broker.workers.ray.request import Node, Request
 
 _GROUP_LABEL = "ray.io/node-group"
+_DISOWNED = "its owner has died"
+"""What Ray says of every actor once this driver's own node is lost, although it leaves the driver running."""
 _LAST_WORDS = 5.0
 """Seconds to leave the cluster in good order, after which the process ends anyway."""
 
@@ -115,13 +117,16 @@ class Driver:
 
     def _note(self, worker: str, news: Callable[[str, str], messages.News], result: Future[str]) -> None:
         error = result.exception()
+        if error and _DISOWNED in str(error):
+            with contextlib.suppress(OSError):
+                self._launcher.shutdown(socket.SHUT_RDWR)  # the launcher starts another driver
         self._inbox.put(Ended(worker, f"died on Ray: {_gist(error)}") if error else news(worker, result.result()))
 
 
 def _gist(error: BaseException) -> str:
     """Ray's errors run to many lines, and the last that names a cause says most."""
     lines = [line for line in str(error).splitlines() if line.strip()]
-    causes = [line for line in lines if "Error: " in line or line.startswith("The actor is dead because")]
+    causes = [line for line in lines if "Error: " in line or " because " in line]
     return (causes[-1] if causes else " ".join(lines) or type(error).__name__).strip()[:300].removesuffix(".")
 
 
