@@ -44,7 +44,8 @@ def _launch() -> None:
 
     if _CONFIG not in os.environ or _INSTANCE not in os.environ:
         raise BrokerError("Gym launches this file. Run `gym env start --config FILE` with a file from configs/.")
-    gym = GymConfig(os.environ[_CONFIG], os.environ[_INSTANCE])
+    # The config holds the run's API keys, which environments would inherit through our own broker.
+    gym = GymConfig(os.environ.pop(_CONFIG), os.environ[_INSTANCE])
     launchers = _launchers()
     options = gym.facade_options(f"{socket.gethostname()} {launchers[-1].pid} {launchers[-1].create_time()}")
     if gym.dry_run:

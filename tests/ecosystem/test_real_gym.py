@@ -9,6 +9,8 @@ import contextlib
 import json
 import os
 import signal
+import subprocess
+import sys
 import threading
 
 import psutil
@@ -20,7 +22,7 @@ from examples.real_gym import read_rows, running_gym
 from examples.scripted_model import scripted_model
 from tests.bundles import WORKSHOP
 from tests.stack import Rollout, Stack, is_running, status, until, until_usage
-from tests.upstreams import bundle_server
+from tests.upstreams import ROOT, bundle_server
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -103,10 +105,8 @@ def world(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def reference(world):
-    process = world.stack.start("python", "-m", "examples.reference")
-    assert process.popen.wait() == 0, process.output
-    return json.loads(process.output[process.output.rindex("{") :])
+def reference():
+    return json.loads(subprocess.check_output([sys.executable, "-m", "examples.reference"], cwd=ROOT))
 
 
 @pytest.fixture(scope="module")

@@ -116,6 +116,12 @@ async def test_a_server_with_its_own_broker_leaves_nothing_behind(stack, session
     assert not list((stack.folder / "tmp").iterdir())
 
 
+async def test_environments_do_not_inherit_the_keys_in_gyms_config(stack, session):
+    server = await launch(stack, "own", top={"policy_api_key": "the-models-key"}).listening()
+    seen = await (await Rollout(session, server).seed()).call("act", {"do": "environment"})
+    assert str(stack.counting) in seen and "the-models-key" not in seen
+
+
 async def test_a_dry_run_starts_nothing(stack):
     server = launch(stack, "own", top={"dry_run": True})
     assert (await server.ended(), server.output) == (0, "")
