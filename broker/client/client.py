@@ -16,7 +16,7 @@ from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 from broker.wire.broker_pb2_grpc import BrokerServiceStub
 from broker.wire.channel import Credentials, dial, explain
-from broker.wire.stream import StreamBroken
+from broker.wire.stream import Break
 
 _STATUS_TIMEOUT = 10.0
 
@@ -122,4 +122,4 @@ class Client:
             async with dial(self.address, self._credentials) as channel:
                 yield BrokerServiceStub(channel)  # type: ignore[no-untyped-call]
         except grpc.aio.AioRpcError as error:
-            raise explain(self.address, StreamBroken(error.details() or "", error.code())) from None
+            raise explain(self.address, Break(error.details() or "", error.code())) from None

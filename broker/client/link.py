@@ -18,7 +18,7 @@ from broker.episodes import BrokerError, Kind
 from broker.wire import broker_pb2 as pb
 from broker.wire.broker_pb2_grpc import BrokerServiceStub
 from broker.wire.channel import RECONNECT_WAIT, REFUSED, Credentials, dial, explain
-from broker.wire.stream import Stream, StreamBroken, heartbeat_for
+from broker.wire.stream import Break, Stream, heartbeat_for
 
 BROKER_TIMEOUT = 60.0
 _MAX_NOTICES = 1 << 16
@@ -99,19 +99,17 @@ class Link:
             for pending in self._pending.values():
                 stream.send(pending.frame, pending.size)
             try:
-                await stream.run(self._receive)
-            except StreamBroken as broken:
-                return self._broke(broken, stream.missed * stream.heartbeat)
+                return self._broke(await stream.run(self._receive), stream.missed * stream.heartbeat)
             finally:
                 self._stream = None
 
-    def _broke(self, broken: StreamBroken, silence: float) -> bool:
+    def _broke(self, broken: Break, silence: float) -> bool:
         was_up, self.is_up = self.is_up, False
         self._cause = explain(self._address, broken)
         self._told.set()
         if was_up:
             self._down_since = time.monotonic() - silence
-            log.warning("lost the broker at %s (%s); reconnecting", self._address, broken)
+            log.warning("lost the broker at %s (%s); reconnecting", self._address, broken.reason)
         if broken.code in REFUSED:
             if self._pending and not self._refusal_logged:
                 self._refusal_logged = True

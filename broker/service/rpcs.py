@@ -19,7 +19,7 @@ from broker.service.plays import Caller
 from broker.service.roster import Member, Roster
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
-from broker.wire.stream import MAX_HEARTBEAT, Stream, StreamBroken
+from broker.wire.stream import MAX_HEARTBEAT, Stream
 
 Context = grpc.aio.ServicerContext[Any, Any]
 _PAGE = 200
@@ -45,12 +45,16 @@ class Rpcs:
         for stream in self._streams:
             stream.finish()
 
-    async def _run(self, stream: Stream[Any], receive: Callable[[Any], None]) -> None:
+    async def _run(self, context: Context, stream: Stream[Any], receive: Callable[[Any], None]) -> None:
+        try:
+            # Left to the first write, which may be cancelled, gRPC would try to send this twice and log an error.
+            await context.send_initial_metadata(())
+        except grpc.aio.BaseError:
+            return await asyncio.sleep(MAX_HEARTBEAT)  # the peer has gone, and gRPC is about to cancel us
         if not self._finished:
             self._streams.add(stream)
             try:
-                with contextlib.suppress(StreamBroken):
-                    await stream.run(receive)
+                await stream.run(receive)
             finally:
                 self._streams.remove(stream)
 
@@ -58,7 +62,7 @@ class Rpcs:
         clients = self._broker.clients
         caller = Caller(Stream(context, pb.PlayResponse, MAX_HEARTBEAT))
         try:
-            await self._run(caller.stream, lambda frame: clients.receive(caller, frame))
+            await self._run(context, caller.stream, lambda frame: clients.receive(caller, frame))
         finally:
             clients.hang_up(caller)
 
@@ -84,7 +88,7 @@ class Rpcs:
             joined = roster, roster.join(stream, join)
 
         try:
-            await self._run(stream, receive)
+            await self._run(context, stream, receive)
         finally:
             if joined:
                 joined[0].hang_up(joined[1], stream)

@@ -6,7 +6,7 @@ import grpc
 import tenacity
 
 from broker.episodes import BrokerError
-from broker.wire.stream import MAX_MESSAGE_BYTES, StreamBroken
+from broker.wire.stream import MAX_MESSAGE_BYTES, Break
 
 SHARED_OPTIONS: list[tuple[str, int]] = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -55,10 +55,10 @@ class BrokerAbsent(BrokerError):
     """No broker answered. One may yet start."""
 
 
-def explain(address: str, broken: StreamBroken) -> BrokerError:
+def explain(address: str, broken: Break) -> BrokerError:
     if broken.code not in _ANSWERS:
-        said = str(broken).lower()
+        said = broken.reason.lower()
         if "refused" not in said and any(word in said for word in ("ssl", "tls", "handshake", "socket closed")):
             return BrokerAbsent(f"no broker answers at {address}, or its TLS settings differ. Check --tls-ca.")
         return BrokerAbsent(f"no broker answers at {address}. Start one with `episode-broker serve`, or pass --broker.")
-    return BrokerError(f"the broker at {address} refused: {broken}" if broken.code in REFUSED else str(broken))
+    return BrokerError(f"the broker at {address} refused: {broken.reason}" if broken.code in REFUSED else broken.reason)

@@ -7,7 +7,7 @@ never stops reading. Heartbeats come from the event loop, so they find a frozen 
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, NoReturn, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -25,12 +25,11 @@ _FRAME_OVERHEAD = 128
 Frame = TypeVar("Frame", bound=Message)
 
 
-class StreamBroken(Exception):
-    """The stream has ended. `code` is gRPC's status, when it gave one."""
+class Break(NamedTuple):
+    """Why a stream or a call ended, with gRPC's status when it gave one."""
 
-    def __init__(self, reason: str, code: grpc.StatusCode | None = None) -> None:
-        super().__init__(reason)
-        self.code = code
+    reason: str
+    code: grpc.StatusCode | None = None
 
 
 class Duplex(Protocol):
@@ -57,7 +56,7 @@ class Stream(Generic[Frame]):
         self._last_bytes = 0
         self._spoke = self._finishing = False
         self._wake = asyncio.Event()
-        self._broken: asyncio.Future[StreamBroken] = asyncio.get_running_loop().create_future()
+        self._broken: asyncio.Future[Break] = asyncio.get_running_loop().create_future()
         self._sleep: asyncio.Timeout | None = None
 
     def send(self, frame: Frame, size: int = 0) -> None:
@@ -82,9 +81,9 @@ class Stream(Generic[Frame]):
 
     def cut(self, reason: str, code: grpc.StatusCode | None = None) -> None:
         if not self._broken.done():
-            self._broken.set_result(StreamBroken(reason, code))
+            self._broken.set_result(Break(reason, code))
 
-    async def run(self, receive: Callable[[Any], None]) -> NoReturn:
+    async def run(self, receive: Callable[[Any], None]) -> Break:
         """Hands each incoming frame to `receive`, until the stream breaks."""
         try:
             async with asyncio.TaskGroup() as group:
@@ -96,7 +95,7 @@ class Stream(Generic[Frame]):
         finally:
             self.cut("the stream was closed")
             self._unsent.clear()
-        raise broken
+        return broken
 
     def _open_batch(self) -> None:
         self._unsent.append(self._batch())

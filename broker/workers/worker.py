@@ -24,7 +24,7 @@ from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 from broker.wire.broker_pb2_grpc import BrokerServiceStub
 from broker.wire.channel import RECONNECT_WAIT, BrokerAbsent, Credentials, dial, explain
-from broker.wire.stream import Stream, StreamBroken, heartbeat_for
+from broker.wire.stream import Stream, heartbeat_for
 from broker.workers.player import Player
 from broker_console.process import prepare_to_serve
 
@@ -126,9 +126,7 @@ class Worker:
             join.held.extend(self._players)
             stream.send(pb.Report(join=join))
             try:
-                await stream.run(self._receive)
-            except StreamBroken as broken:
-                cause = explain(me.broker, broken)
+                cause = explain(me.broker, await stream.run(self._receive))
                 if self._welcomed:
                     self._heard_at = time.monotonic()
                 elif not isinstance(cause, BrokerAbsent) or time.monotonic() - self._heard_at > me.timeout:

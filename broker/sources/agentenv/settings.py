@@ -12,6 +12,7 @@ from agent_env.config import get_config, reset_config
 from agent_env.config.paths import state_root
 from agent_env.store.local_state import ensure_state_dir
 from agent_env.store.object_store import LocalFilesystemObjectStore
+from starlette.requests import ClientDisconnect
 
 # AgentEnv imports these during its first episode, which would stall every other one on the event loop.
 _LAZY_IMPORTS = (
@@ -42,6 +43,10 @@ def configure(folder: Path, scratch: Path, sandboxes: Path) -> None:
     # AgentEnv asks its own proxy for a card by an old path, and is warned of it once in every episode.
     logging.getLogger("a2a.server.apps.jsonrpc.jsonrpc_app").addFilter(
         lambda record: not record.getMessage().startswith("Deprecated agent card endpoint")
+    )
+    # Its proxy logs a traceback when one of AgentEnv's own requests to it is cancelled.
+    logging.getLogger("agentenv_protocol.a2a_agent.framework").addFilter(
+        lambda record: not (record.exc_info and isinstance(record.exc_info[1], ClientDisconnect))
     )
     # Each new proxy resets uvicorn's log level for a moment, in which the others announce themselves.
     logging.getLogger("uvicorn.error").addFilter(lambda record: record.levelno >= logging.WARNING)
