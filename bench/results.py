@@ -22,6 +22,7 @@ LABELS = PEERS | {
     "ours": "(d) ours",
     "exported": "(d) ours, exported app.py",
     "ours_at_256": "(d) ours, 256 at once",
+    "pooled": "(d) ours, over 1,024 connections",
     "two_workers": "(d) ours, --workers 2",
     "no_journal": "(d) ours, --no-journal",
     "replay": "(d) ours, --replay",

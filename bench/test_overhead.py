@@ -10,6 +10,7 @@ from bench.results import PEERS
 from bench.transcripts import tally_row, training_response
 from tests.stack import gym_session
 
+GYMS_CONNECTIONS = 1024
 CAPACITY = 8192
 """Above any load here, so that nothing queues."""
 
@@ -109,8 +110,9 @@ def test_rollout_4096(trial, benchmark, contenders):
 def test_open_episodes(trial, benchmark, arena):
     count = trial.size(16384, 512)
 
-    async def play(contender):
-        async with gym_session() as session:
+    async def play(entrant):
+        contender, connections = entrant
+        async with gym_session(connections) as session:
             opened = [Rollout(session, contender, tally_row(number)) for number in range(count)]
 
             async def open_all_then_finish():
@@ -126,4 +128,6 @@ def test_open_episodes(trial, benchmark, arena):
         return figures | {"mb_per_1000": figures["facade_mb_per_1000"] + figures["broker_mb_per_1000"]}
 
     # One round, since a second would reuse the first one's memory.
-    trial.compare(benchmark, warmed_up(trial, trial.start(ours=partial(arena.ours, count))), play, rounds=1)
+    started = warmed_up(trial, trial.start(ours=partial(arena.ours, count), pooled=partial(arena.ours, count)))
+    entrants = {"ours": (started["ours"], 0), "pooled": (started["pooled"], GYMS_CONNECTIONS)}
+    trial.compare(benchmark, entrants, play, rounds=1)

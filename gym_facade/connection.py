@@ -36,7 +36,7 @@ class Connection(HttpToolsProtocol):
             return self.hang_up(cycle)
         closing = b"" if cycle.keep_alive else b"connection: close\r\n"
         head = b"%s%s%scontent-length: %d\r\n\r\n" % (STATUS_LINE[status], headers, closing, len(body))
-        self.transport.write(head + body)
+        self.transport.writelines((head, body))
         cycle.response_started = cycle.response_complete = True
         if closing:
             self.transport.close()

@@ -30,7 +30,7 @@ class Echo:
         self._config = body.fields.get("instance_config")
         self._names = body.fields.keys() - _VERDICT_FIELDS
         stale = len(self._names) < len(body.fields)
-        self._json = dumps(_without_verdict(body.fields)) if stale else body.json.rstrip()
+        self._json = dumps(_without_verdict(orjson.loads(body.json))) if stale else body.json.rstrip()
 
     def with_verdict(self, verdict: Verdict, episode: str) -> bytes:
         added = verdict_fields(verdict, episode, self._config)

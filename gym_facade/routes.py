@@ -19,6 +19,7 @@ from gym_facade.connection import Connection
 from gym_facade.cookie import Cookie, Stage
 from gym_facade.echo import Echo, verdict_fields
 from gym_facade.options import FacadeOptions
+from gym_facade.skim import read_verify
 
 TOKEN_HEADER = "X-NeMo-Gym-Session-Token"
 JSON, TEXT = b"application/json", b"text/plain; charset=utf-8"
@@ -105,7 +106,7 @@ class Routes:
         return _text(step.output, cookie)
 
     async def verify(self, request: Request) -> Response:
-        body, cookie = read_object(request.body), request.cookie
+        body, cookie = read_verify(request.body), request.cookie
         if not rows.is_verify_of(body.fields, cookie.marks if cookie else b""):
             raise Refused(422, _not_a_tool("verify", "A verify repeats the seeded row's fields and adds a response."))
         echo, whole = Echo(body), body.json

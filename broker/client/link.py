@@ -22,6 +22,8 @@ from broker.wire.stream import Break, Stream, heartbeat_for
 
 BROKER_TIMEOUT = 60.0
 _MAX_NOTICES = 1 << 16
+_PAUSE = 0.006
+"""A batch costs as much as several calls on each of four hops, and the hops after this one inherit its size."""
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +93,7 @@ class Link:
     async def _connect(self) -> bool:
         async with dial(self._address, self._credentials) as channel:
             call = BrokerServiceStub(channel).Play(metadata=self._credentials.metadata)  # type: ignore[no-untyped-call]
-            self._stream = stream = Stream[pb.Request](call, pb.PlayRequest, self._hello.heartbeat)
+            self._stream = stream = Stream[pb.Request](call, pb.PlayRequest, self._hello.heartbeat, _PAUSE)
             self._hello.stream += 1
             stream.send(pb.Request(hello=self._hello))
             for notice in self._notices.values():

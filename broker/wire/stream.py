@@ -1,7 +1,7 @@
 """One end of a multiplexed stream.
 
-A single writer sends whatever is ready at once, with no timer, so batches grow by themselves under load. The reader
-never stops reading. Heartbeats come from the event loop, so they find a frozen process as well as a dead link.
+A single writer sends whatever is ready at once, so batches grow by themselves under load. The reader never stops
+reading. Heartbeats come from the event loop, so they find a frozen process as well as a dead link.
 """
 
 import asyncio
@@ -20,6 +20,7 @@ MAX_HEARTBEAT = 2.0
 PATIENCE = 5
 """Heartbeats that a peer may miss, unless it is known to block."""
 
+_CROWD = 4
 _FRAME_OVERHEAD = 128
 
 Frame = TypeVar("Frame", bound=Message)
@@ -45,13 +46,15 @@ def heartbeat_for(timeout: float) -> float:
 
 
 class Stream(Generic[Frame]):
-    def __init__(self, duplex: Duplex, batch: Callable[[], Any], heartbeat: float, patience: int = PATIENCE) -> None:
+    def __init__(self, duplex: Duplex, batch: Callable[[], Any], heartbeat: float, pause: float = 0) -> None:
+        """`pause` is how long to wait after a crowded batch, so that the next is larger."""
         self.heartbeat = heartbeat
-        self.patience = patience
+        self.patience = PATIENCE
         self.missed = 0
         """Heartbeats since the peer was heard. Counted, not timed, so that our own pause is not held against it."""
         self._duplex = duplex
         self._batch = batch
+        self._pause = pause
         self._unsent: deque[Any] = deque()
         self._last_bytes = 0
         self._spoke = self._finishing = False
@@ -126,10 +129,13 @@ class Stream(Generic[Frame]):
             await self._wake.wait()
             while self._unsent:
                 self._spoke = True
+                crowded = len(self._unsent) == 1 and len(self._unsent[0].frames) >= _CROWD
                 try:
                     await self._duplex.write(self._unsent.popleft())
                 except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
                     return  # the reader learns why
+                if crowded and self._pause:
+                    await asyncio.sleep(self._pause)
             if self._finishing:
                 return self.cut("the stream was finished")
             self._wake.clear()

@@ -1,0 +1,38 @@
+"""Reads a large verify request without building its token ids and logprobs, which is most of the cost of parsing it.
+
+simdjson checks all of the body at least as strictly as Gym's parser, so what it accepts can be echoed as it is.
+"""
+
+import contextlib
+from typing import Any
+
+import simdjson
+
+from gym_facade.bodies import Body, read_object
+from gym_facade.rows import ITEM_FIELDS
+
+_WORTH_SKIMMING = 32 * 1024
+_MAX_FIELDS = 256
+"""simdjson finds a field by walking its object."""
+
+
+def read_verify(body: bytes) -> Body:
+    """`fields["response"]` may hold only what `rows` reads of it."""
+    if len(body) > _WORTH_SKIMMING and body.startswith(b"{"):
+        # Odd values and odd shapes are left to the full reading, which mends or refuses them.
+        with contextlib.suppress(ValueError, RuntimeError, LookupError, TypeError, AttributeError):
+            request: Any = simdjson.Parser().parse(body)
+            if len(request) <= _MAX_FIELDS:
+                output = [_picked(item, ITEM_FIELDS) for item in request["response"]["output"]]
+                return Body(_picked(request, set(request) - {"response"}) | {"response": {"output": output}}, body)
+    return read_object(body)
+
+
+def _picked(found: Any, names: set[str]) -> dict[str, Any]:
+    return {name: _plain(found[name]) for name in found.keys() if name in names}  # noqa: SIM118
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, simdjson.Object):
+        return value.as_dict()
+    return value.as_list() if isinstance(value, simdjson.Array) else value
