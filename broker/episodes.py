@@ -21,6 +21,8 @@ MAX_NAME_LENGTH = 256
 MAX_REASON_LENGTH = 2000  # Gym's own limit on a failure's reason
 
 END_TURN = "end_turn"
+GYM_ROUTES = frozenset({"verify", "seed_session", "close_session", "aggregate_metrics", "reverify_mode", "mcp"})
+"""No tool can have one of these names."""
 TOOL_NAME = re.compile(rf"[A-Za-z0-9_-]{{1,{MAX_NAME_LENGTH}}}")
 
 

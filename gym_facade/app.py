@@ -88,7 +88,6 @@ class Facade(fastapi.FastAPI):
             if path in (b"/mcp", b"/mcp/"):  # how MCP says that there is no event stream
                 return await fastapi.Response(status_code=405, headers={"allow": "POST"})(scope, receive, send)
             return await super().__call__({**scope, "path": path.decode()}, receive, send)
-        connection: Connection
         connection, cycle = scope[SCOPE_KEY]
         try:
             if self._mcp and path in (b"/mcp", b"/mcp/"):
@@ -100,17 +99,16 @@ class Facade(fastapi.FastAPI):
                 await connection.flow.drain()
         except TooManyHeld:
             self._note_hang_up()
-            return connection.hang_up(cycle)
+            connection.hang_up(cycle)
         except asyncio.CancelledError:
             # The caller has gone, or we are stopping. A 500 would reach the model as the tool's output.
-            return connection.hang_up(cycle)
+            connection.hang_up(cycle)
+        else:
+            headers = b"content-type: %s\r\n" % response.media_type
+            headers += response.cookie.header() if response.cookie else b""
+            connection.reply(cycle, response.status, headers, response.body)
         finally:
             connection.handler = None
-        headers = b"content-type: %s\r\n%s" % (
-            response.media_type,
-            response.cookie.header() if response.cookie else b"",
-        )
-        connection.reply(cycle, response.status, headers, response.body)
 
     async def _post(self, name: str, connection: Connection, scope: Scope, receive: Receive) -> Response:
         cookie: Cookie | None = None

@@ -19,12 +19,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from broker.client import Client, Episode
-from broker.episodes import MAX_ARGUMENT_BYTES, EpisodeFailed, Output
+from broker.episodes import GYM_ROUTES, MAX_ARGUMENT_BYTES, EpisodeFailed, Output
 from gym_facade.bodies import Refused, dumps
 from gym_facade.connection import SCOPE_KEY
 from gym_facade.cookie import read_cookie
 from gym_facade.routes import TOKEN_HEADER, failure_output, idempotency_key
-from gym_facade.rows import RESERVED
 
 _TOKEN = re.compile(r"[0-9a-f]{32}")
 
@@ -88,7 +87,7 @@ class Mcp:
         try:
             arguments = json.dumps(request.params.arguments or {}).encode()
             key = idempotency_key(self._headers.get("idempotency-key", "").encode("latin-1"))
-            step = None if name in RESERVED else await episode.step(name, arguments, key=key)
+            step = None if name in GYM_ROUTES else await episode.step(name, arguments, key=key)
             output = step.output if step else Output.unknown_tool(name)
         except EpisodeFailed as failed:
             output = failure_output(failed.failure, episode.id)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from broker.client import Client
 from broker.client.client import new_episode_id
-from broker.episodes import EpisodeFailed, Failure, Kind, Output, Task, Verdict
+from broker.episodes import GYM_ROUTES, EpisodeFailed, Failure, Kind, Output, Task, Verdict
 from gym_facade import rows
 from gym_facade.aggregate import aggregate
 from gym_facade.bodies import Refused, dumps, read_object
@@ -86,7 +86,7 @@ class Routes:
         cookie = request.cookie
         if cookie is None:
             raise Refused(400, "there is no episode cookie. POST the row to /seed_session first, and keep its cookie.")
-        if name in rows.RESERVED:
+        if name in GYM_ROUTES:
             return _text(Output.unknown_tool(name), cookie)
         episode = self._client.episode(cookie.episode)
         try:

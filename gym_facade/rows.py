@@ -11,7 +11,6 @@ import orjson
 
 from gym_facade.bodies import Refused, dumps
 
-RESERVED = frozenset({"verify", "seed_session", "close_session", "aggregate_metrics", "reverify_mode", "mcp"})
 PARAMS = "responses_create_params"
 ITEM_FIELDS = {"type", "role", "content", "name", "output"}
 """All that is read here of an item in a response."""

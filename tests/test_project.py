@@ -10,12 +10,11 @@ import pytest
 
 from broker.cli.main import build_parser
 from broker.client import Credentials
-from broker.episodes import Kind
+from broker.episodes import GYM_ROUTES, Kind
 from broker.settings import read_settings
 from broker.wire import broker_pb2 as pb
 from gym_facade.app import Facade
 from gym_facade.options import FacadeOptions
-from gym_facade.rows import RESERVED
 from scripts.reference import PAGE, rewritten
 from tests.stack import BIN, ROOT, free_port
 
@@ -55,7 +54,7 @@ def test_the_reference_has_the_real_flags():
 def test_the_reference_has_the_real_routes_rpcs_and_failure_kinds():
     gets = {route.path for route in Facade(FacadeOptions(), Credentials()).routes}
     listed = {cell.split()[1] for cell, _ in first_cells(PAGE, "The facade's routes")}
-    assert listed == gets | {f"/{name}" for name in (*RESERVED, "TOOL")}
+    assert listed == gets | {f"/{name}" for name in (*GYM_ROUTES, "TOOL")}
     service = pb.DESCRIPTOR.services_by_name["BrokerService"]
     assert [cell for cell, _ in first_cells(PAGE, "RPCs")] == [service.full_name, *service.methods_by_name]
     assert {cell for cell, _ in first_cells(ROOT / "docs/failures.md", "Kinds")} == {"failure_kind", *Kind}

@@ -203,8 +203,6 @@ class Conductor:
                 self._output(play, report)
             elif play and kind == "verdict" and play.scoring:
                 self.conclude(play, report.verdict)
-            elif play and kind == "verdict":
-                raise EpisodeFailed(Kind.UNCERTAIN_CALL, "a call came after scoring had begun.")
             elif play and kind == "failure":
                 failure = codec.decode_failure(report.failure)
                 (self.lose if failure.kind == Kind.LOST else self.mask)(play, failure)

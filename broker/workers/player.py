@@ -81,6 +81,8 @@ class Player:
                 self._conclude(Failure(Kind.UNCERTAIN_CALL, "two different calls were given the same step."))
             else:
                 self._send(self._output, self._output.ByteSize())
+        elif kind == "step" and self._outcome and self._outcome.HasField("verdict"):
+            self._conclude(Failure(Kind.UNCERTAIN_CALL, "a call came after the episode was scored."))
         elif self._outcome:
             self._send(self._outcome, self._outcome.ByteSize())
         elif self._next and not self._next.done():

@@ -4,8 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from broker.client import Client
-from broker.episodes import END_TURN, TOOL_NAME, BrokerError, Catalog, EpisodeFailed, Task, Tool
-from gym_facade.rows import RESERVED
+from broker.episodes import END_TURN, GYM_ROUTES, TOOL_NAME, BrokerError, Catalog, EpisodeFailed, Task, Tool
 
 MAX_TURNS = 32
 """How far an episode is followed when its source cannot say how many turns it has."""
@@ -51,7 +50,7 @@ async def _tools_of(client: Client, bundle: str, task: Task) -> list[Tool]:
 
 
 def _usable(tool: Tool) -> Tool:
-    if tool.name in RESERVED:
+    if tool.name in GYM_ROUTES:
         raise BrokerError(f'the tool "{tool.name}" has the name of one of Gym\'s routes. Rename it.')
     if not TOOL_NAME.fullmatch(tool.name):
         raise BrokerError(f'Gym cannot call the tool "{tool.name}". Rename it with only letters, digits, _ and -.')

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 
 import httpx
 import pytest
@@ -56,7 +57,8 @@ def test_a_client_with_only_the_seeds_cookie_and_a_connection_for_each_call_gets
     assert httpx.post(f"{url}/verify", json=row() | {"response": response()}, headers=headers).json()["reward"] == 3
 
 
-async def test_a_first_call_outlives_the_facade_that_was_serving_it(served, session):
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
+async def test_a_first_call_outlives_the_facade_that_was_serving_it(served, session, ending):
     stack = served.stack
     facade = await stack.facade(served.broker)
     rollout = await Rollout(session, facade).seed()
@@ -64,22 +66,8 @@ async def test_a_first_call_outlives_the_facade_that_was_serving_it(served, sess
     waiting = len(stack.events("waiting"))
     call = asyncio.create_task(rollout.call("increment", {"while": "hold-call"}))
     await until(lambda: len(stack.events("waiting")) > waiting)
-    await facade.restart()
-    stack.switch("hold-call", on=False)
-    assert await call == "1"
-    assert (await rollout.verify())["reward"] == 1
-
-
-async def test_a_facade_that_is_stopped_hangs_up_instead_of_answering_for_the_tool(served, session):
-    stack = served.stack
-    facade = await stack.facade(served.broker)
-    rollout = await Rollout(session, facade).seed()
-    stack.switch("hold-call")
-    waiting = len(stack.events("waiting"))
-    call = asyncio.create_task(rollout.call("increment", {"while": "hold-call"}))
-    await until(lambda: len(stack.events("waiting")) > waiting)
-    facade.popen.terminate()
-    assert await facade.ended() == 0
+    facade.signal(ending)
+    assert await facade.ended() == (0 if ending == signal.SIGTERM else -ending)
     stack.switch("hold-call", on=False)
     await facade.start().listening()
     assert await call == "1"

@@ -237,6 +237,7 @@ def test_a_bundle_that_keeps_failing_fails_fast_and_then_recovers_through_one_pr
     assert rig.seed(index=9).ended
     assert "no image" in rig.take(Mask)[0].failure.reason
     assert not rig.take(Deploy)
+    assert rig.seed(bundle=rig.add_bundle("neighbour", 1)).slot
     rig.wait(1)
     probe, behind = rig.seed(), rig.seed()
     assert probe.slot and not behind.slot

@@ -91,6 +91,22 @@ async def test_a_restart_keeps_verdicts_the_queues_order_and_a_verdict_in_the_ma
     assert len(stack.events("score")) == 10
 
 
+async def test_a_verdict_that_comes_before_its_verify_is_resent_after_a_restart_is_kept(stack, session):
+    broker = await stack.broker()
+    async with Proxy(broker) as proxy:
+        stack.switch("hold-score")
+        scoring = asyncio.create_task(Rollout(session, await stack.facade(proxy)).count_to(1))
+        await until(lambda: stack.events("score"))
+        proxy.blackhole()
+        await broker.restart()
+        await until_usage(broker, active=1, idle=1)
+        stack.switch("hold-score", on=False)
+        assert (await Rollout(session, await stack.facade(broker)).count_to(1))["reward"] == 1
+        proxy.blackhole(False)
+        assert (await scoring)["reward"] == 1
+    assert len(stack.events("score")) == 2
+
+
 async def test_a_restart_with_another_source_under_the_same_name_masks_what_was_open(stack, session):
     broker = await stack.broker("--replay")
     facade = await stack.facade(broker)

@@ -13,6 +13,7 @@ from typing import Any, Self
 import orjson
 
 from broker.episodes import (
+    GYM_ROUTES,
     MAX_BODY_BYTES,
     MAX_OUTPUT_BYTES,
     TOOL_NAME,
@@ -32,7 +33,6 @@ from broker.sources.upstream import RELEASE_SECONDS, Reply
 
 logger = logging.getLogger(__name__)
 
-RESERVED_ROUTES = frozenset({"verify", "seed_session", "close_session", "aggregate_metrics", "reverify_mode", "mcp"})
 _FULL = (429, 503)
 _GATEWAY = (502, 503, 504)
 _INVALID_PARAMS = -32602  # JSON-RPC's code
@@ -58,7 +58,7 @@ class GymEpisode(Episode):
         return episode
 
     async def call(self, tool: str, arguments: bytes) -> Output:
-        if tool in RESERVED_ROUTES or not TOOL_NAME.fullmatch(tool):
+        if tool in GYM_ROUTES or not TOOL_NAME.fullmatch(tool):
             return Output.unknown_tool(tool)
         if self._mcp:
             result = await self._rpc("tools/call", {"name": tool, "arguments": parse_arguments(arguments)})
