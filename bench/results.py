@@ -23,7 +23,7 @@ LABELS = PEERS | {
     "exported": "(d) ours, exported app.py",
     "ours_at_256": "(d) ours, 256 at once",
     "pooled": "(d) ours, over 1,024 connections",
-    "two_workers": "(d) ours, --workers 2",
+    "single_worker": "(d) ours, --workers 1",
     "no_journal": "(d) ours, --no-journal",
     "replay": "(d) ours, --replay",
     "few_connections": "1 client, 1 worker",

@@ -65,8 +65,8 @@ TARGETS = (
     Target("workshop_in_turn", "Workshop, one at a time: ours ÷ (c)", _share_of_all_tasks, "at most", 0.5),
     Target("workshop_at_once", "Workshop, all at once: ours ÷ (c)",
            _ratio("ours", "forwarder", "seconds"), "at most", 1),
-    Target("workshop_at_once", "Workshop, all at once: ours with --workers 2 ÷ (c)",
-           _ratio("two_workers", "forwarder", "seconds")),
+    Target("workshop_at_once", "Workshop, all at once: ours with --workers 1 ÷ (c)",
+           _ratio("single_worker", "forwarder", "seconds")),
     Target("workshop_warm", "Workshop's first call: cold ÷ warm",
            _ratio("cold", "warm", "first_call_ms"), "at least", 10),
 )

@@ -55,8 +55,8 @@ async def measure(contender, load):
     return figures | {"machine_cpu_ms": (machine_cpu_seconds() - before) * 1000 / figures["count"]}
 
 
-def start_ours(arena, workers):
-    return arena.ours(TASKS, "--reward=value", f"--workers={workers}", source=str(WORKSHOP))
+def start_ours(arena, *flags):
+    return arena.ours(TASKS, "--reward=value", *flags, source=str(WORKSHOP))
 
 
 def warmed_up(trial, contenders, rewards):
@@ -74,8 +74,8 @@ def warmed_up(trial, contenders, rewards):
 def contenders(trial, shared_arena, rewards):
     started = trial.start(
         forwarder=partial(shared_arena.forwarder, TASKS, workshop=True),
-        ours=partial(start_ours, shared_arena, 1),
-        two_workers=partial(start_ours, shared_arena, 2),
+        ours=partial(start_ours, shared_arena),
+        single_worker=partial(start_ours, shared_arena, "--workers=1"),
     )
     return warmed_up(trial, started, rewards)
 
@@ -83,7 +83,7 @@ def contenders(trial, shared_arena, rewards):
 def test_workshop_in_turn(trial, benchmark, contenders, rewards):
     """Each round is a different quarter of the tasks."""
     rounds, each = 4, trial.size(TASKS // 4, 1)
-    entrants = {name: (contenders[name], iter(range(TASKS))) for name in contenders if name != "two_workers"}
+    entrants = {name: (contenders[name], iter(range(TASKS))) for name in contenders if name != "single_worker"}
 
     async def in_turn(contender, indexes):
         async with gym_session() as session:

@@ -30,6 +30,8 @@ from broker_console.options import (
 DEFAULT_SLOTS = 8
 CALL_TIMEOUT = 600.0
 DRAIN_TIMEOUT = 20.0
+_AGENTENV_WORKERS = 2
+"""AgentEnv spends half a second of its player's CPU on an episode, so one worker would be the bottleneck."""
 _BUNDLE_NAME = re.compile(r"[^=/:]+")
 
 
@@ -44,7 +46,11 @@ class BundleOptions(SourceOptions):
     capacity: Positive | None = option(
         None, "N", f"most episodes of a bundle at once (default: what its workers offer, {DEFAULT_SLOTS} each)"
     )
-    workers: Count = option(1, "N", "worker processes for each bundle; with --ray, the fewest")
+    workers: Count = option(
+        1,
+        "N",
+        f"worker processes for each bundle, {_AGENTENV_WORKERS} for a local AgentEnv one; with --ray, the fewest",
+    )
     replay: bool = option(False, "", "deploy a lost episode again and repeat its calls")
     replay_attempts: Positive = option(3, "N", "replays for an episode that keeps being lost at the same point")
     replay_timeout: Seconds = option(120.0, "S", "with --replay, how long to wait for a server that is down")
@@ -115,7 +121,7 @@ class Settings:
 
 def read_settings(arguments: argparse.Namespace) -> Settings:
     options = read_options(ServeOptions, arguments)
-    shared = options.model_dump(include=set(BundleOptions.model_fields))
+    shared = options.model_dump(include=set(BundleOptions.model_fields), exclude_unset=True)
     path = config_path(arguments)
     bundles = {
         name: _table(shared | table.model_dump(exclude_unset=True), path.parent if path else Path())
@@ -133,6 +139,8 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     if not bundles:
         raise BrokerError("there is nothing to serve. Give a SOURCE, or a --config with a [bundles.NAME] table.")
     for name, table in bundles.items():
+        if table.spec.kind is SourceKind.AGENTENV and not options.ray and "workers" not in table.model_fields_set:
+            bundles[name] = table.model_copy(update={"workers": _AGENTENV_WORKERS})
         if table.max_workers is not None and table.max_workers < table.workers:
             raise BrokerError(f'bundle "{name}" has more workers than max-workers. Raise max-workers.')
     return Settings(options, bundles)

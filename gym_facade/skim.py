@@ -14,6 +14,9 @@ from gym_facade.rows import ITEM_FIELDS
 _WORTH_SKIMMING = 32 * 1024
 _MAX_FIELDS = 256
 """simdjson finds a field by walking its object."""
+_KEPT_BYTES = 8 << 20
+_parser = simdjson.Parser()
+"""Keeps its buffers, since fresh memory costs more than the parsing. A rare huge body gets a parser of its own."""
 
 
 def read_verify(body: bytes) -> Body:
@@ -21,7 +24,7 @@ def read_verify(body: bytes) -> Body:
     if len(body) > _WORTH_SKIMMING and body.startswith(b"{"):
         # Odd values and odd shapes are left to the full reading, which mends or refuses them.
         with contextlib.suppress(ValueError, RuntimeError, LookupError, TypeError, AttributeError):
-            request: Any = simdjson.Parser().parse(body)
+            request: Any = (_parser if len(body) <= _KEPT_BYTES else simdjson.Parser()).parse(body)
             if len(request) <= _MAX_FIELDS:
                 output = [_picked(item, ITEM_FIELDS) for item in request["response"]["output"]]
                 return Body(_picked(request, set(request) - {"response"}) | {"response": {"output": output}}, body)

@@ -87,3 +87,9 @@ def test_paths_in_a_config_are_found_from_its_folder(read, tmp_path):
 
 def test_an_equals_sign_in_a_url_does_not_name_the_bundle(read):
     assert read("", "http://host:1/?key=value").bundles["host_1"].source == "http://host:1/?key=value"
+
+
+def test_a_local_agentenv_bundle_has_two_workers_unless_it_is_told_otherwise(read):
+    flags = [[], ["--workers=1"], ["--ray=auto"]]
+    assert [read("", "installed", *more).bundles["installed"].workers for more in flags] == [2, 1, 1]
+    assert read(CLEAN).bundles["Main"].workers == 1

@@ -27,7 +27,7 @@ class Served:
         config = stack.folder / "broker.toml"
         config.write_text(f'[bundles.workshop]\nsource = "{bundles.WORKSHOP}"\nreward = "value"\n')
         folders = bundles.failing_deploy(stack.folder / "broken"), bundles.second_turn_tool(stack.folder / "growing")
-        self.broker = await stack.broker(f"--config={config}", *folders, source=None)
+        self.broker = await stack.broker(f"--config={config}", *folders, "--workers=1", source=None)
         names = ("workshop", "broken", "growing")
         facades = await asyncio.gather(*(stack.facade(self.broker, f"--bundle={name}") for name in names))
         self.workshop, self.broken, self.growing = facades
@@ -159,7 +159,7 @@ async def test_warm_episodes_are_claimed_and_score_as_cold_ones_do(served, sessi
 @pytest.fixture
 async def playing(stack, session, served):
     """A broker of its own, a rollout in mid-play there, and that rollout's folders and processes."""
-    broker = await stack.broker("--reward=value", "--drain-timeout=0.5", source=bundles.WORKSHOP)
+    broker = await stack.broker("--reward=value", "--drain-timeout=0.5", "--workers=1", source=bundles.WORKSHOP)
     return broker, *await deployed(stack, session, await stack.facade(broker), served.rows[0])
 
 

@@ -73,7 +73,9 @@ class World:
         closing.callback(stack.close)
 
         sources = [f"shared={WORKSHOP}", f"served={self.openenv.url}"]
-        self.broker = await stack.broker(*sources, "--reward=value", "--replay", "--capacity=16", source=None)
+        self.broker = await stack.broker(
+            *sources, "--reward=value", "--replay", "--capacity=16", "--workers=1", source=None
+        )
         for source, *options in (
             (WORKSHOP, "--name=own", "--reward=value"),
             ("shared", f"--broker={self.broker.address}"),
