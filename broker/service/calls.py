@@ -11,9 +11,11 @@ A request is an earlier call, not a new one, when:
 """
 
 import hashlib
-from collections.abc import Container
-from dataclasses import dataclass
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Protocol
 
 from broker.episodes import MAX_BODY_BYTES, MIB, EpisodeFailed, Kind
 from broker.wire import broker_pb2 as pb
@@ -22,6 +24,11 @@ from broker.wire import codec
 MAX_CALLS = 10_000
 _MAX_MISSED = 64
 _KEPT_OUTPUT_BYTES = 64 * 1024
+
+
+class Connected(Protocol):
+    @property
+    def since(self) -> float: ...
 
 
 class Delivery(Enum):
@@ -40,6 +47,7 @@ class Record:
     seen: int | None
     key: bytes
     delivery: Delivery = Delivery.PRESUMED
+    at: float = field(default_factory=time.monotonic)
     digest: bytes = b""
     """Of the output that the model was given, once there is one."""
     output: bytes | None = None
@@ -54,6 +62,13 @@ class Record:
 
 def record_of(call: pb.Call, client: str, request: int) -> Record:
     return Record(0, client, request, call.tool, call.arguments, seen_in(call), call.key)
+
+
+def recovered(step: pb.Step) -> Record:
+    """A call of the last run's. Whether its reply was delivered went with that run."""
+    record = record_of(step.call, step.client, step.request)
+    record.delivery = Delivery.DOUBTED
+    return record
 
 
 def seen_in(message: pb.Call | pb.Verify) -> int | None:
@@ -105,7 +120,9 @@ class CallLog:
                 record.delivery = Delivery.DOUBTED if abandon.unsure else Delivery.FAILED
                 return
 
-    def original_of(self, new: Record, *, resends: bool, parallel: bool, clients: Container[str]) -> Record | None:
+    def original_of(
+        self, new: Record, *, resends: bool, parallel: bool, clients: Mapping[str, Connected]
+    ) -> Record | None:
         """The call that `new` repeats, if any. `parallel` says that it came while another caller was waiting."""
         self.see(new.seen)
         if self._missed:
@@ -123,7 +140,10 @@ class CallLog:
             return None
         if last.delivery is Delivery.FAILED:
             return last
-        resend = resends and (last.delivery is Delivery.DOUBTED or last.client not in clients)
+        # A client that is newer than the call may have replaced one whose end has not reached us yet.
+        other = clients.get(new.client) if new.client != last.client else None
+        replaced = last.client not in clients or (other is not None and other.since > last.at)
+        resend = resends and (last.delivery is Delivery.DOUBTED or replaced)
         self.assume(resend)
         return last if resend else None
 

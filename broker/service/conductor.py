@@ -13,7 +13,7 @@ from broker.episodes import EpisodeFailed, Failure, Kind, Output
 from broker.journal.writer import Journal
 from broker.pool.pool import Pool
 from broker.pool.state import Activate, Admit, Deploy, Grant, Mask, Slot, State, TearDown, Worker
-from broker.service.calls import Delivery, Record, record_of
+from broker.service.calls import Delivery, Record, recovered
 from broker.service.ledger import Phase
 from broker.service.plays import Caller, Play, Request, Toolset, Verify, toolset
 from broker.service.replay import Rescue
@@ -168,7 +168,7 @@ class Conductor:
         elif old.output is None:
             raise EpisodeFailed(Kind.UNCERTAIN_CALL, f"call {old.number} was sent again after its output was dropped.")
         else:
-            old.client, old.request, old.delivery = new.client, new.request, Delivery.PRESUMED
+            old.client, old.request, old.at, old.delivery = new.client, new.request, new.at, Delivery.PRESUMED
             reply = pb.Reply(id=request.id, step=old.number, output=pb.Output.FromString(old.output))
             self._answer(play, reply, len(old.output))
 
@@ -236,7 +236,7 @@ class Conductor:
         """After a restart, the worker knows of calls that the journal had not yet been given."""
         records = play.calls.records
         for step in started.steps[len(records) :]:
-            self._record(play, record_of(step.call, step.client, step.request))
+            self._record(play, recovered(step))
         if not play.replay and any(record.digest for record in records[len(started.steps) :]):
             raise EpisodeFailed(Kind.LOST, "its deployment did not survive the broker's restart.")
         play.cursor = max(0, len(started.steps) - 1)  # the last is asked again, for its output

@@ -47,6 +47,7 @@ class Caller:
     stream: Stream[pb.Reply]
     client: str = ""
     number: int = 0
+    since: float = field(default_factory=time.monotonic)
     max_held: int = 0
     held: int = 0
     waiting: dict[int, Request] = field(default_factory=dict)

@@ -4,7 +4,7 @@ import logging
 import time
 
 from broker.episodes import EpisodeFailed, Kind, Task
-from broker.service.calls import record_of
+from broker.service.calls import recovered
 from broker.service.conductor import Conductor
 from broker.service.ledger import Phase
 from broker.service.plays import Play, shown_in
@@ -52,7 +52,7 @@ def _restore(conductor: Conductor, roster: Roster, episode_id: str, events: list
     for event in events:
         match event.WhichOneof("kind"):
             case "called":
-                play.calls.add(record_of(event.called.call, event.called.client, event.called.request))
+                play.calls.add(recovered(event.called))
             case "answered":
                 play.calls.records[event.answered.step - 1].digest = event.answered.digest
             case "assumed_resend":

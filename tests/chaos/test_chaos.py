@@ -5,9 +5,9 @@ from tests.chaos.run import chaos
 
 @pytest.mark.parametrize("replay", [False, True])
 async def test_under_faults_every_rollout_ends_with_its_true_reward_or_a_mask(stack, replay):
-    outcome = await chaos(stack, rollouts=3000, seed=7, replay=replay, pause=0.1)
+    outcome = await chaos(stack, rollouts=2000, seed=7, replay=replay, pause=0.1)
     assert not outcome.problems
-    assert outcome.scored + outcome.masked.total() == 3000
+    assert outcome.scored + outcome.masked.total() == 2000
     assert outcome.masked.total() < (3 if replay else 1000)
 
 

@@ -107,6 +107,21 @@ async def test_a_verdict_that_comes_before_its_verify_is_resent_after_a_restart_
     assert len(stack.events("score")) == 2
 
 
+async def test_a_first_call_that_is_resent_across_a_restart_counts_once(stack, session):
+    broker = await stack.broker()
+    async with Proxy(await stack.facade(broker)) as proxy:
+        rollout = await Rollout(session, proxy).seed()
+        stack.switch("hold-call")
+        call = asyncio.create_task(rollout.call("increment", {"while": "hold-call"}))
+        await until(lambda: stack.events("waiting"))
+        proxy.cut()
+        await until(lambda: proxy.requests == 3)  # so the broker that is killed is the one that heard of the cut
+        await broker.restart()
+        stack.switch("hold-call", on=False)
+        assert await call == "1"
+        assert (await rollout.verify())["reward"] == 1
+
+
 async def test_a_restart_with_another_source_under_the_same_name_masks_what_was_open(stack, session):
     broker = await stack.broker("--replay")
     facade = await stack.facade(broker)
