@@ -5,12 +5,12 @@ import contextlib
 import logging
 import multiprocessing
 import os
-import shutil
 import signal
 import sys
 import tempfile
 import threading
 from functools import partial
+from pathlib import Path
 
 import uvicorn
 from uvicorn.supervisors import Multiprocess
@@ -71,16 +71,23 @@ def serve(options: FacadeOptions) -> None:
 
 def _create_app(options: FacadeOptions, credentials: Credentials) -> Facade:
     start_logging(options)  # again, for a process of its own
-    if options.workers > 1:
-        threading.Thread(target=_end_with_parent, daemon=True).start()
-    return Facade(options, credentials)
+    if options.workers == 1:
+        return Facade(options, credentials)
+    os.makedirs(os.environ[SHARED_FOLDER], 0o700, exist_ok=True)  # a sibling may have seen the parent die already
+    app = Facade(options, credentials)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    return app
 
 
 def _end_with_parent() -> None:
     """Gym gives a server one second before it kills it, and the server's other processes must not keep the port."""
     if parent := multiprocessing.parent_process():
         parent.join()
-        shutil.rmtree(os.environ[SHARED_FOLDER], ignore_errors=True)
+        folder = Path(os.environ[SHARED_FOLDER])
+        for path in folder.glob(f"*_{os.getpid()}.db"):
+            path.unlink()
+        with contextlib.suppress(OSError):  # the last one out removes it
+            folder.rmdir()
         os.kill(os.getpid(), signal.SIGTERM)
 
 

@@ -7,6 +7,7 @@ the next run does not trust the episodes that were open.
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -126,7 +127,9 @@ class Journal:
     def _stop(self, error: BrokerError) -> None:
         assert self.folder
         if self._writing:
-            (self.folder / GAP_FILE).touch(mode=0o600)
+            gap, now = self.folder / GAP_FILE, time.time()
+            gap.touch(mode=0o600)
+            os.utime(gap, (now, now))  # the file system's own clock lags, and would vouch for the last seeds
             self.error, self._writing = str(error), False
             log.error("%s Playing on without a journal: open episodes will not survive a restart.", error)
         self._reader = None

@@ -203,6 +203,16 @@ class Pool:
     # Time
 
     def tick(self, now: float) -> None:
+        for bundle in self.bundles:  # first, so that nothing below gives a slot to an episode that has gone silent
+            limits = bundle.limits
+            for episode in bundle.idle.expired(now, limits.idle_timeout):
+                if episode.slot:
+                    self._mask(
+                        episode, Kind.EXPIRED, f"no request came within idle-timeout ({limits.idle_timeout:g} s)."
+                    )
+                else:
+                    bundle.idle.stop(episode)
+                    self.set_aside(episode)
         for bundle in self.bundles:
             limits = bundle.limits
             for episode in bundle.waiting.expired(now, limits.queue_timeout):
@@ -214,14 +224,6 @@ class Pool:
             for episode in bundle.busy.expired(now, limits.call_timeout):
                 what = "scoring" if episode.slot and episode.slot.state is State.SCORING else "a tool call"
                 self._mask(episode, Kind.CALL_TIMEOUT, f"{what} outlasted call-timeout ({limits.call_timeout:g} s).")
-            for episode in bundle.idle.expired(now, limits.idle_timeout):
-                if episode.slot:
-                    self._mask(
-                        episode, Kind.EXPIRED, f"no request came within idle-timeout ({limits.idle_timeout:g} s)."
-                    )
-                else:
-                    bundle.idle.stop(episode)
-                    self.set_aside(episode)
             self._expire_warmth(bundle, now)
             bundle.ceiling.probe(bundle.capacity, now)
         self.settle(now)
