@@ -12,7 +12,7 @@ from bench import tables
 from bench.contenders import Arena
 from bench.results import FULL_RUN, PARTIAL_RUN, Results, describe_machine
 from bench.trial import Trial
-from broker_console.process import prepare_to_serve
+from broker.console.process import prepare_to_serve
 
 RESULTS = pytest.StashKey[Results]()
 

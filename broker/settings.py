@@ -10,9 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from broker.client.link import BROKER_TIMEOUT
-from broker.episodes import DEFAULT_ADDRESS, BrokerError
-from broker.sources.spec import SourceKind, SourceSpec
-from broker_console.options import (
+from broker.console.options import (
     Address,
     Count,
     File,
@@ -26,6 +24,8 @@ from broker_console.options import (
     read_options,
     split_address,
 )
+from broker.episodes import DEFAULT_ADDRESS, BrokerError
+from broker.sources.spec import SourceKind, SourceSpec
 
 DEFAULT_SLOTS = 8
 CALL_TIMEOUT = 600.0

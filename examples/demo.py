@@ -21,10 +21,10 @@ from rich.table import Table
 from rich.text import Text
 
 from broker.client import private_broker
+from broker.console.options import ENV_PREFIX
+from broker.console.process import run_command
+from broker.console.text import printable
 from broker.episodes import BrokerError
-from broker_console.options import ENV_PREFIX
-from broker_console.process import run_command
-from broker_console.text import printable
 from examples.real_gym import QUIET, read_rows, running_gym
 from examples.scripted_model import scripted_model
 from examples.stock import WORKSHOP

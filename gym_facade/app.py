@@ -17,8 +17,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from broker.client import Client, Credentials
 from broker.client.episode import TooManyHeld
+from broker.console.process import prepare_to_serve
 from broker.episodes import MAX_ARGUMENT_BYTES, MAX_BODY_BYTES, MIB, Failure, Kind
-from broker_console.process import prepare_to_serve
 from gym_facade.bodies import Refused, dumps
 from gym_facade.connection import SCOPE_KEY, Connection
 from gym_facade.cookie import Cookie, read_cookie

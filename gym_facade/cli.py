@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from broker_console.options import add_flags, read_options
-from broker_console.process import new_parser, run_command
+from broker.console.options import add_flags, read_options
+from broker.console.process import new_parser, run_command
 from gym_facade.export.options import ExportOptions
 from gym_facade.options import FacadeOptions
 

@@ -20,10 +20,10 @@ import psutil
 
 from broker.client import private_broker
 from broker.client.options import DialOptions
+from broker.console.options import ENV_PREFIX, is_loopback, validated
+from broker.console.process import run_command
+from broker.console.text import describe, printable
 from broker.episodes import BrokerError
-from broker_console.options import ENV_PREFIX, is_loopback, validated
-from broker_console.process import run_command
-from broker_console.text import describe, printable
 from gym_facade.options import FacadeOptions
 
 PER_HOST_LIMIT = "global_aiohttp_connector_limit_per_host"

@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import Field
 
 from broker.client.options import DialOptions
+from broker.console.options import Count, LogOptions, Name, Positive, option
 from broker.episodes import DEFAULT_JOB, MAX_NAME_LENGTH
-from broker_console.options import Count, LogOptions, Name, Positive, option
 
 
 class FacadeOptions(LogOptions, DialOptions):

@@ -16,10 +16,10 @@ import uvicorn
 from uvicorn.supervisors import Multiprocess
 
 from broker.client import BrokerAbsent, Client, Credentials
+from broker.console.logs import start_logging
+from broker.console.options import is_loopback
+from broker.console.process import listen
 from broker.episodes import BrokerError, choose_bundle
-from broker_console.logs import start_logging
-from broker_console.options import is_loopback
-from broker_console.process import listen
 from gym_facade.app import Facade
 from gym_facade.connection import KEEP_ALIVE, Connection
 from gym_facade.metrics import SHARED_FOLDER

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from broker.client.options import DialOptions
-from broker_console.options import option, read_options
+from broker.console.options import option, read_options
 
 
 class DrainOptions(DialOptions):

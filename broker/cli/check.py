@@ -9,13 +9,13 @@ import orjson
 import uvloop
 
 from broker.cli.rows import read_rows
+from broker.console.options import Count, File, Seconds, option, read_options
+from broker.console.text import printable
 from broker.episodes import BrokerError, Task
 from broker.settings import CALL_TIMEOUT, SourceOptions, checked_source
 from broker.sources.spec import SourceSpec
 from broker.sources.trial import trial
 from broker.workers.scratch import new_worker_id, self_cleaning
-from broker_console.options import Count, File, Seconds, option, read_options
-from broker_console.text import printable
 
 
 class CheckOptions(SourceOptions):

@@ -11,11 +11,11 @@ from datetime import datetime
 from typing import Any
 
 from broker.client.options import DialOptions
+from broker.console.options import Count, File, JsonOptions, option, read_options
+from broker.console.text import printable
 from broker.episodes import BrokerError
 from broker.journal.store import Store
 from broker.wire import broker_pb2 as pb
-from broker_console.options import Count, File, JsonOptions, option, read_options
-from broker_console.text import printable
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _SHOWN_WIDTH = 200

@@ -6,9 +6,9 @@ from typing import Any
 
 from broker.cli import admin, check, episodes, serve, status, warm, worker
 from broker.client.options import DialOptions
+from broker.console.options import Options, add_flags
+from broker.console.process import new_parser, run_command
 from broker.settings import ServeOptions
-from broker_console.options import Options, add_flags
-from broker_console.process import new_parser, run_command
 
 _SOURCE = "a folder or installed name (AgentEnv), http(s)://... (OpenEnv), gym+http://... or python:module:attribute"
 

@@ -7,9 +7,9 @@ import threading
 
 from broker.cli import serve
 from broker.cli.main import build_parser
+from broker.console.process import run_command
+from broker.console.text import printable
 from broker.episodes import BrokerError
-from broker_console.process import run_command
-from broker_console.text import printable
 
 
 def _end_with_input() -> None:

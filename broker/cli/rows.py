@@ -7,8 +7,8 @@ from typing import Any
 
 import orjson
 
+from broker.console.options import read_text
 from broker.episodes import MIB, BrokerError, Task
-from broker_console.options import read_text
 
 MAX_ROWS_BYTES = 512 * MIB
 

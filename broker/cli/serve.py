@@ -5,8 +5,8 @@ from functools import partial
 
 import uvloop
 
+from broker.console.logs import start_logging
 from broker.settings import read_settings
-from broker_console.logs import start_logging
 
 
 def _announce(address: str) -> None:

@@ -16,11 +16,11 @@ from rich.text import Text
 
 from broker.client import BrokerAbsent, Client
 from broker.client.options import DialOptions
+from broker.console.options import JsonOptions, option, read_options
+from broker.console.text import printable
 from broker.monitor.terminal import draw
 from broker.monitor.view import view_of
 from broker.wire import broker_pb2 as pb
-from broker_console.options import JsonOptions, option, read_options
-from broker_console.text import printable
 
 _INTERVAL = 1.0
 

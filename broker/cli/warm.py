@@ -5,8 +5,8 @@ import asyncio
 
 from broker.cli.rows import read_tasks
 from broker.client.options import DialOptions
+from broker.console.options import File, Positive, option, read_options
 from broker.episodes import BrokerError
-from broker_console.options import File, Positive, option, read_options
 
 
 class WarmOptions(DialOptions):

@@ -4,9 +4,9 @@ import argparse
 import socket
 
 from broker.client.options import DialOptions
+from broker.console.logs import start_logging
+from broker.console.options import File, LogOptions, Positive, Seconds, option, read_options
 from broker.settings import DRAIN_TIMEOUT, state_home
-from broker_console.logs import start_logging
-from broker_console.options import File, LogOptions, Positive, Seconds, option, read_options
 
 
 class WorkerOptions(LogOptions, DialOptions):

@@ -2,9 +2,9 @@
 
 from broker.client.client import Client
 from broker.client.link import BROKER_TIMEOUT
+from broker.console.options import Address, File, Options, Seconds, option, read_bytes, read_token
 from broker.episodes import DEFAULT_ADDRESS, BrokerError
 from broker.wire.channel import Credentials
-from broker_console.options import Address, File, Options, Seconds, option, read_bytes, read_token
 
 
 class DialOptions(Options):

@@ -7,8 +7,8 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
+from broker.console.options import ENV_PREFIX
 from broker.episodes import BrokerError
-from broker_console.options import ENV_PREFIX
 
 _LISTENING = re.compile(r"listening on (\S+)")
 

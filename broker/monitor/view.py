@@ -5,9 +5,9 @@ Every name and reason in a view is printable and of bounded length. None of it i
 
 from dataclasses import dataclass
 
+from broker.console.text import printable
 from broker.monitor.wording import duration, percent, quoted
 from broker.wire import broker_pb2 as pb
-from broker_console.text import printable
 
 STATES = ("starting", "warm", "active", "scoring", "closing")
 PHASES = ("queue", "deploy", "tools", "scoring", "model")

@@ -17,13 +17,13 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from broker.console.options import is_loopback, split_address
+from broker.console.process import listen
 from broker.monitor import metrics
 from broker.monitor.history import INTERVAL, History
 from broker.monitor.view import view_of
 from broker.settings import BrokerOptions
 from broker.wire import broker_pb2 as pb
-from broker_console.options import is_loopback, split_address
-from broker_console.process import listen
 
 _FILES = {
     "/": ("index.html", "text/html"),

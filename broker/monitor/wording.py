@@ -1,6 +1,6 @@
 """Figures and other people's text as `status`, the page and the advice all write them."""
 
-from broker_console.text import printable
+from broker.console.text import printable
 
 _LONGEST_TEXT = 240
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import grpc
 
+from broker.console.options import is_loopback, read_bytes, read_token, split_address
 from broker.episodes import BrokerError
 from broker.settings import BrokerOptions
-from broker_console.options import is_loopback, read_bytes, read_token, split_address
 
 
 class Role(Enum):

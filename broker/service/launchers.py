@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
+from broker.console.options import LogOptions
 from broker.service.access import Access
 from broker.service.roster import Roster
 from broker.service.state_dir import StateDir
@@ -17,7 +18,6 @@ from broker.workers.ray.request import Request
 from broker.workers.ray.route import certificate_to_trust
 from broker.workers.scratch import Scratch
 from broker.workers.worker import Assignment
-from broker_console.options import LogOptions
 
 
 class Launchers:

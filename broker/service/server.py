@@ -10,6 +10,8 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from broker.console.options import split_address
+from broker.console.process import listen, prepare_to_serve
 from broker.episodes import MIB, BrokerError
 from broker.journal.writer import Journal
 from broker.service.access import READERS, Access
@@ -21,8 +23,6 @@ from broker.settings import Settings, default_state_dir
 from broker.wire import broker_pb2 as pb
 from broker.wire.broker_pb2_grpc import add_BrokerServiceServicer_to_server
 from broker.wire.channel import SHARED_OPTIONS
-from broker_console.options import split_address
-from broker_console.process import listen, prepare_to_serve
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["BrokerService"].full_name
 _LAST_REPLIES = 2.0

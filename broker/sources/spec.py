@@ -13,9 +13,9 @@ from enum import Enum, auto
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from broker.console.text import describe
 from broker.episodes import BrokerError
 from broker.sources.protocol import Source
-from broker_console.text import describe
 
 
 class SourceKind(Enum):

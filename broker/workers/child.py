@@ -6,9 +6,9 @@ import os
 import pickle
 import sys
 
+from broker.console.logs import start_logging
 from broker.episodes import BrokerError
 from broker.workers.process import play
-from broker_console.logs import start_logging
 
 
 def main() -> None:

@@ -13,10 +13,10 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from broker.console.options import ENV_PREFIX, LogOptions
 from broker.workers.launcher import POLL_INTERVAL, Health, Roster, restart_pause
 from broker.workers.scratch import MARKER, Scratch, new_worker_id
 from broker.workers.worker import Assignment
-from broker_console.options import ENV_PREFIX, LogOptions
 
 _DIAL_TIMEOUT = 120.0
 _EXIT_GRACE = 3.0

@@ -11,6 +11,7 @@ import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
+from broker.console.text import describe
 from broker.episodes import (
     MAX_BODY_BYTES,
     MAX_OUTPUT_BYTES,
@@ -27,7 +28,6 @@ from broker.episodes import (
 from broker.sources import BadArguments, Episode, Source, SourceFull
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
-from broker_console.text import describe
 
 log = logging.getLogger(__name__)
 

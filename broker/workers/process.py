@@ -7,9 +7,9 @@ import threading
 
 import uvloop
 
+from broker.console.options import ENV_PREFIX
 from broker.workers.scratch import Scratch
 from broker.workers.worker import Assignment, Worker
-from broker_console.options import ENV_PREFIX
 
 
 def play(assignment: Assignment, scratch: Scratch, drain_timeout: float = 0) -> None:

@@ -17,6 +17,7 @@ from typing import Any
 
 import tenacity
 
+from broker.console.process import prepare_to_serve
 from broker.episodes import MAX_BODY_BYTES, MIB, BrokerError, Kind, TaskIndex
 from broker.sources import Source
 from broker.sources.spec import SourceSpec
@@ -26,7 +27,6 @@ from broker.wire.broker_pb2_grpc import BrokerServiceStub
 from broker.wire.channel import RECONNECT_WAIT, BrokerAbsent, Credentials, dial, explain
 from broker.wire.stream import Stream, heartbeat_for
 from broker.workers.player import Player
-from broker_console.process import prepare_to_serve
 
 TEARDOWN_TIMEOUT = 60.0
 

@@ -4,7 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
-from broker_console.text import printable
+from broker.console.text import printable
 from gym_facade.export.data import data_file
 from gym_facade.export.server import Names
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from broker.client import BrokerAbsent, Client, private_broker
+from broker.console.text import printable
 from broker.episodes import TaskIndex
-from broker_console.text import printable
 from gym_facade.export.advice import next_steps
 from gym_facade.export.data import data_files, split_roles
 from gym_facade.export.folder import write_folder

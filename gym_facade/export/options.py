@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from broker.client.options import DialOptions
-from broker_console.options import Address, Name, Positive, option
+from broker.console.options import Address, Name, Positive, option
 
 _MAX_NAME = 64
 # It becomes a folder, a Python project and a key that Hydra must be able to override.

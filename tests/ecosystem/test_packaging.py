@@ -42,7 +42,7 @@ def install(folder, requirement, python=sys.executable):
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
-    for name in ("broker", "broker_console", "gym_facade", "proto"):
+    for name in ("broker", "gym_facade", "proto"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
@@ -81,7 +81,7 @@ def test_the_wheel_has_the_stubs_the_proto_and_the_type_markers(wheel):
         names = set(archive.namelist())
         assert archive.read("broker/wire/broker.proto") == (ROOT / "proto/episode_broker/v1/broker.proto").read_bytes()
     assert {f"broker/wire/broker_{stub}" for stub in ("pb2.py", "pb2.pyi", "pb2_grpc.py")} <= names
-    assert {f"{package}/py.typed" for package in ("broker", "broker_console", "gym_facade")} <= names
+    assert {f"{package}/py.typed" for package in ("broker", "gym_facade")} <= names
 
 
 @pytest.mark.parametrize("command", ["episode-broker", "gym-facade"])

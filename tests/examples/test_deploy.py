@@ -6,8 +6,8 @@ import shlex
 import sys
 
 from broker.cli.main import build_parser
+from broker.console.options import read_options
 from broker.settings import ServeOptions
-from broker_console.options import read_options
 from tests.bundles import WORKSHOP
 from tests.stack import BIN, is_running
 from tests.upstreams import ROOT, free_port

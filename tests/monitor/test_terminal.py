@@ -9,13 +9,13 @@ import pytest
 from rich.console import Console
 
 from broker.client import Client
+from broker.console.text import printable
 from broker.monitor.terminal import draw
 from broker.monitor.view import PHASES, STATES, view_of
 from broker.monitor.wording import duration, percent
 from broker.pool.state import State
 from broker.service.ledger import Phase
 from broker.wire import broker_pb2 as pb
-from broker_console.text import printable
 from tests.monitor.watching import ESCAPES, break_an_episode, config_for
 from tests.stack import BIN, status, until
 from tests.upstreams import free_port

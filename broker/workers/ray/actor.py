@@ -13,6 +13,7 @@ import ray
 import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from broker.console.logs import start_logging
 from broker.episodes import BrokerError
 from broker.settings import state_home
 from broker.wire.channel import dial
@@ -21,7 +22,6 @@ from broker.workers.ray.messages import Play
 from broker.workers.ray.parcel import Parcel
 from broker.workers.scratch import self_cleaning
 from broker.workers.worker import Assignment
-from broker_console.logs import start_logging
 
 # Ray leaves every GPU in sight of an actor that asks for none.
 _NO_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"), "")

@@ -11,9 +11,9 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator
 
+from broker.console.options import ENV_PREFIX, split_address
 from broker.episodes import BrokerError
 from broker.workers.ray import messages
-from broker_console.options import ENV_PREFIX, split_address
 
 _KNOCK_TIMEOUT = 5.0
 _EXIT_TIMEOUT = 10.0

@@ -12,6 +12,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass, replace
 from typing import Any
 
+from broker.console.options import LogOptions
 from broker.episodes import BrokerError
 from broker.settings import BrokerOptions
 from broker.workers.launcher import POLL_INTERVAL, Health, Roster, restart_pause
@@ -22,7 +23,6 @@ from broker.workers.ray.route import address_to_dial
 from broker.workers.ray.scale import Scale
 from broker.workers.scratch import new_worker_id
 from broker.workers.worker import Assignment
-from broker_console.options import LogOptions
 
 ID_PREFIX = "ray-"
 _CONNECT_TIMEOUT = 180.0

@@ -4,10 +4,10 @@ import pickle
 import struct
 from typing import NamedTuple
 
+from broker.console.options import LogOptions
 from broker.sources.spec import SourceSpec
 from broker.workers.ray.request import Node, Request
 from broker.workers.worker import Assignment
-from broker_console.options import LogOptions
 
 LENGTH = struct.Struct("!I")
 

@@ -4,10 +4,10 @@ import re
 
 import psutil
 
+from broker.console.options import is_loopback, read_bytes, split_address
 from broker.episodes import BrokerError
 from broker.settings import BrokerOptions
 from broker.workers.ray.messages import Connected
-from broker_console.options import is_loopback, read_bytes, split_address
 
 _EVERY_INTERFACE = ("0.0.0.0", "::")
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import NoReturn
 
+from broker.console.text import printable
 from broker.episodes import BrokerError
-from broker_console.text import printable
 
 
 def new_parser(command: str, description: str) -> argparse.ArgumentParser:

@@ -4,8 +4,8 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from broker_console.options import LogOptions
-from broker_console.text import printable
+from broker.console.options import LogOptions
+from broker.console.text import printable
 
 _SUBJECTS = ("bundle", "job", "episode", "worker")
 
