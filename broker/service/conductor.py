@@ -48,13 +48,23 @@ class Conductor:
         """Streams that are up, by client."""
         self.workers: dict[Worker, Stream[pb.Command]] = {}
         """Streams that are ready, by worker."""
+        self._applying = False
         self._spare_tools: dict[Slot, Toolset] = {}
         self._logged_at: dict[Kind | None, float] = {}
 
     # The pool's effects
 
     def apply(self) -> None:
-        """Call after any event in the pool."""
+        """Call after any event in the pool. An effect's own effects join the loop that is running."""
+        if self._applying:
+            return
+        self._applying = True
+        try:
+            self._apply_all()
+        finally:
+            self._applying = False
+
+    def _apply_all(self) -> None:
         effects = self.pool.effects
         while effects:
             effect = effects.popleft()
