@@ -111,6 +111,17 @@ class Catalog:
     """Episodes cannot list their tools, so every call reaches them and rows are not checked against them."""
     heavy: bool = False
     """A deploy keeps a core busy, so few should run at once on one host."""
+    components: Sequence[str] = ()
+    """The names in its verdicts' `components`, so that even the first masked episode can list them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """One try at a rollout, as a trainer that retries names it."""
+
+    group: str
+    sibling: int
+    number: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,7 +164,7 @@ class Verdict:
 
     reward: float = 0.0
     components: Mapping[str, float] = field(default_factory=dict)
-    """Parts that add up to the reward."""
+    """Parts that add up to the reward. The broker gives a masked verdict those that it knows of, each 0."""
     scores: Mapping[str, float] = field(default_factory=dict)
     """Every score that the episode recorded, part of the reward or not."""
     failure: Failure | None = None

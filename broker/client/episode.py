@@ -1,7 +1,7 @@
 """One episode, as a client plays it. The object holds only the id, so any process can make one for any episode."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from broker.episodes import (
     MAX_BODY_BYTES,
     MIB,
     TOOL_NAME,
+    Attempt,
     EpisodeFailed,
     Failure,
     Kind,
@@ -68,6 +69,7 @@ class Episode:
         request: bytes = b"",
         shown: Iterable[str] | None = None,
         seen: int | None = None,
+        calls: int | None = None,
         resends: bool = False,
     ) -> Verdict:
         """Scores the episode and frees its slot. A failure is a masked verdict, not an exception.
@@ -75,7 +77,8 @@ class Episode:
         `reply` is the model's last reply. `request` is the verify request, which only a Gym server is sent.
         """
         try:
-            verify = pb.Verify(reply=codec.valid(reply), shown=codec.encode_names(shown), seen=seen, resends=resends)
+            names = codec.encode_names(shown)
+            verify = pb.Verify(reply=codec.valid(reply), shown=names, seen=seen, calls=calls, resends=resends)
             frame = pb.Request(episode=self.id, verify=verify)
             answer = await self._ask_whole(frame, frame.verify, "request", request)
         except EpisodeFailed as failed:
@@ -102,17 +105,28 @@ class Episode:
         shown: Iterable[str] | None = None,
         keyed: bool = False,
         resends: bool = False,
-    ) -> None:
+        attempt: Attempt | None = None,
+    ) -> Sequence[str]:
+        """Returns the names of the bundle's reward components, as far as the broker knows them."""
         reference = pb.Task(split=codec.valid(task.split), index=task.index, task_id=codec.valid(task.task_id))
-        names = codec.encode_names(shown)
-        seed = pb.Seed(bundle=bundle, job=job, task=reference, shown=names, keyed=keyed, resends=resends)
+        seed = pb.Seed(
+            bundle=bundle,
+            job=job,
+            task=reference,
+            shown=codec.encode_names(shown),
+            keyed=keyed,
+            resends=resends,
+            attempt=codec.encode_attempt(attempt),
+        )
         frame = pb.Request(episode=self.id, seed=seed)
         try:
-            self._habits.whole_rows = (await self._ask_whole(frame, frame.seed.task, "row", task.row)).whole
+            reply = await self._ask_whole(frame, frame.seed.task, "row", task.row)
         except asyncio.CancelledError:
             if not keyed:  # nobody will ever learn its id
                 self.give_up()
             raise
+        self._habits.whole_rows = reply.whole
+        return tuple(reply.components)
 
     async def step(
         self, tool: str, arguments: bytes, *, seen: int | None = None, resends: bool = False, key: bytes = b""

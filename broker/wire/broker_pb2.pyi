@@ -37,16 +37,18 @@ class Task(_message.Message):
     def __init__(self, split: _Optional[str] = ..., index: _Optional[int] = ..., task_id: _Optional[str] = ..., prompt: _Optional[str] = ..., system_prompt: _Optional[str] = ..., toolset: _Optional[str] = ..., turns: _Optional[int] = ..., row: _Optional[bytes] = ...) -> None: ...
 
 class Catalog(_message.Message):
-    __slots__ = ("tasks", "whole_rows", "any_tool", "heavy")
+    __slots__ = ("tasks", "whole_rows", "any_tool", "heavy", "components")
     TASKS_FIELD_NUMBER: _ClassVar[int]
     WHOLE_ROWS_FIELD_NUMBER: _ClassVar[int]
     ANY_TOOL_FIELD_NUMBER: _ClassVar[int]
     HEAVY_FIELD_NUMBER: _ClassVar[int]
+    COMPONENTS_FIELD_NUMBER: _ClassVar[int]
     tasks: _containers.RepeatedCompositeFieldContainer[Task]
     whole_rows: bool
     any_tool: bool
     heavy: bool
-    def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., whole_rows: _Optional[bool] = ..., any_tool: _Optional[bool] = ..., heavy: _Optional[bool] = ...) -> None: ...
+    components: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., whole_rows: _Optional[bool] = ..., any_tool: _Optional[bool] = ..., heavy: _Optional[bool] = ..., components: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "reason")
@@ -73,7 +75,7 @@ class Output(_message.Message):
     def __init__(self, text: _Optional[str] = ..., is_error: _Optional[bool] = ..., done: _Optional[bool] = ..., blocks: _Optional[bytes] = ..., status: _Optional[int] = ..., media_type: _Optional[str] = ...) -> None: ...
 
 class Verdict(_message.Message):
-    __slots__ = ("reward", "components", "scores", "failure", "extra")
+    __slots__ = ("reward", "components", "scores", "failure", "extra", "seen")
     class ComponentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -93,12 +95,14 @@ class Verdict(_message.Message):
     SCORES_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     EXTRA_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
     reward: float
     components: _containers.ScalarMap[str, float]
     scores: _containers.ScalarMap[str, float]
     failure: Failure
     extra: bytes
-    def __init__(self, reward: _Optional[float] = ..., components: _Optional[_Mapping[str, float]] = ..., scores: _Optional[_Mapping[str, float]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., extra: _Optional[bytes] = ...) -> None: ...
+    seen: int
+    def __init__(self, reward: _Optional[float] = ..., components: _Optional[_Mapping[str, float]] = ..., scores: _Optional[_Mapping[str, float]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., extra: _Optional[bytes] = ..., seen: _Optional[int] = ...) -> None: ...
 
 class ToolNames(_message.Message):
     __slots__ = ("names",)
@@ -159,20 +163,32 @@ class Hello(_message.Message):
     def __init__(self, client: _Optional[str] = ..., max_held: _Optional[int] = ..., heartbeat: _Optional[float] = ..., stream: _Optional[int] = ...) -> None: ...
 
 class Seed(_message.Message):
-    __slots__ = ("bundle", "job", "task", "shown", "keyed", "resends")
+    __slots__ = ("bundle", "job", "task", "shown", "keyed", "resends", "attempt")
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     SHOWN_FIELD_NUMBER: _ClassVar[int]
     KEYED_FIELD_NUMBER: _ClassVar[int]
     RESENDS_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     bundle: str
     job: str
     task: Task
     shown: ToolNames
     keyed: bool
     resends: bool
-    def __init__(self, bundle: _Optional[str] = ..., job: _Optional[str] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., keyed: _Optional[bool] = ..., resends: _Optional[bool] = ...) -> None: ...
+    attempt: Attempt
+    def __init__(self, bundle: _Optional[str] = ..., job: _Optional[str] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., keyed: _Optional[bool] = ..., resends: _Optional[bool] = ..., attempt: _Optional[_Union[Attempt, _Mapping]] = ...) -> None: ...
+
+class Attempt(_message.Message):
+    __slots__ = ("group", "sibling", "number")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    SIBLING_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    group: str
+    sibling: int
+    number: int
+    def __init__(self, group: _Optional[str] = ..., sibling: _Optional[int] = ..., number: _Optional[int] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("tool", "arguments", "seen", "resends", "key")
@@ -189,18 +205,20 @@ class Call(_message.Message):
     def __init__(self, tool: _Optional[str] = ..., arguments: _Optional[bytes] = ..., seen: _Optional[int] = ..., resends: _Optional[bool] = ..., key: _Optional[bytes] = ...) -> None: ...
 
 class Verify(_message.Message):
-    __slots__ = ("reply", "request", "shown", "seen", "resends")
+    __slots__ = ("reply", "request", "shown", "seen", "resends", "calls")
     REPLY_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     SHOWN_FIELD_NUMBER: _ClassVar[int]
     SEEN_FIELD_NUMBER: _ClassVar[int]
     RESENDS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
     reply: str
     request: bytes
     shown: ToolNames
     seen: int
     resends: bool
-    def __init__(self, reply: _Optional[str] = ..., request: _Optional[bytes] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., seen: _Optional[int] = ..., resends: _Optional[bool] = ...) -> None: ...
+    calls: int
+    def __init__(self, reply: _Optional[str] = ..., request: _Optional[bytes] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., seen: _Optional[int] = ..., resends: _Optional[bool] = ..., calls: _Optional[int] = ...) -> None: ...
 
 class Abandon(_message.Message):
     __slots__ = ("request", "unsure", "missed_call")
@@ -213,7 +231,7 @@ class Abandon(_message.Message):
     def __init__(self, request: _Optional[int] = ..., unsure: _Optional[bool] = ..., missed_call: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("id", "step", "done", "output", "verdict", "tools", "failure", "refusal", "whole")
+    __slots__ = ("id", "step", "done", "output", "verdict", "tools", "failure", "refusal", "whole", "components")
     ID_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
@@ -223,6 +241,7 @@ class Reply(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     WHOLE_FIELD_NUMBER: _ClassVar[int]
+    COMPONENTS_FIELD_NUMBER: _ClassVar[int]
     id: int
     step: int
     done: Signal
@@ -232,7 +251,8 @@ class Reply(_message.Message):
     failure: Failure
     refusal: Refusal
     whole: bool
-    def __init__(self, id: _Optional[int] = ..., step: _Optional[int] = ..., done: _Optional[_Union[Signal, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., tools: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, str]] = ..., whole: _Optional[bool] = ...) -> None: ...
+    components: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[int] = ..., step: _Optional[int] = ..., done: _Optional[_Union[Signal, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., tools: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, str]] = ..., whole: _Optional[bool] = ..., components: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WorkRequest(_message.Message):
     __slots__ = ("frames",)

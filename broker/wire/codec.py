@@ -8,7 +8,7 @@ import orjson
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from broker.episodes import MAX_REASON_LENGTH, Catalog, Failure, Output, Task, Tool, Verdict
+from broker.episodes import MAX_REASON_LENGTH, Attempt, Catalog, Failure, Output, Task, Tool, Verdict
 from broker.wire import broker_pb2 as pb
 
 SIGNAL = pb.Signal()
@@ -52,11 +52,24 @@ def encode_catalog(catalog: Catalog) -> pb.Catalog:
         whole_rows=catalog.whole_rows,
         any_tool=catalog.any_tool,
         heavy=catalog.heavy,
+        components=map(valid, catalog.components),
     )
 
 
 def decode_catalog(catalog: pb.Catalog) -> Catalog:
-    return Catalog(tuple(map(decode_task, catalog.tasks)), catalog.whole_rows, catalog.any_tool, catalog.heavy)
+    return Catalog(
+        tasks=tuple(map(decode_task, catalog.tasks)),
+        whole_rows=catalog.whole_rows,
+        any_tool=catalog.any_tool,
+        heavy=catalog.heavy,
+        components=tuple(catalog.components),
+    )
+
+
+def encode_attempt(attempt: Attempt | None) -> pb.Attempt | None:
+    if attempt is None:
+        return None
+    return pb.Attempt(group=valid(attempt.group), sibling=attempt.sibling, number=attempt.number)
 
 
 def encode_failure(failure: Failure) -> pb.Failure:
