@@ -12,10 +12,10 @@ from broker.settings import BrokerOptions, BundleTable
 from broker.wire.channel import Credentials
 from broker.workers.launcher import Health
 from broker.workers.local import LocalLauncher
-from broker.workers.ray.job import check_address
+from broker.workers.ray.dial_back import certificate_to_trust
+from broker.workers.ray.driver_link import check_address
 from broker.workers.ray.launcher import ID_PREFIX, RayLauncher
-from broker.workers.ray.request import Request
-from broker.workers.ray.route import certificate_to_trust
+from broker.workers.ray.needs import Needs
 from broker.workers.scratch import Scratch
 from broker.workers.worker import Assignment
 
@@ -38,7 +38,7 @@ class Launchers:
         """Raises `BrokerError` for settings that no worker could be launched with."""
         if self._options.ray:
             for table in bundles.values():
-                Request.of(table)
+                Needs.of(table)
 
     async def take_over(self, rosters: dict[str, Roster]) -> None:
         self.check({name: roster.table for name, roster in rosters.items()})

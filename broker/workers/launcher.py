@@ -19,7 +19,7 @@ class Health(StrEnum):
     """Dismissed, refused or given up for lost. Its launcher ends it, if it has not ended."""
 
 
-class Roster(Protocol):
+class WorkerSet(Protocol):
     @property
     def name(self) -> str: ...
 

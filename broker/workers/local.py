@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from broker.console.options import ENV_PREFIX, LogOptions
-from broker.workers.launcher import POLL_INTERVAL, Health, Roster, restart_pause
+from broker.workers.launcher import POLL_INTERVAL, Health, WorkerSet, restart_pause
 from broker.workers.scratch import MARKER, Scratch, new_worker_id
 from broker.workers.worker import Assignment
 
@@ -39,9 +39,9 @@ class _Child:
 
 class LocalLauncher:
     def __init__(
-        self, roster: Roster, root: Path, template: Assignment, logs: LogOptions, survivors: list[Scratch]
+        self, worker_set: WorkerSet, root: Path, template: Assignment, logs: LogOptions, survivors: list[Scratch]
     ) -> None:
-        self._roster = roster
+        self._worker_set = worker_set
         self._root = root
         self._template = template
         self._logs = logs
@@ -49,12 +49,12 @@ class LocalLauncher:
         self._exited_at = 0.0
 
     async def run(self) -> None:
-        roster = self._roster
+        worker_set = self._worker_set
         try:
-            while self._children or not roster.closing.is_set():
+            while self._children or not worker_set.closing.is_set():
                 for worker_id, child in list(self._children.items()):
                     await self._look_at(worker_id, child)
-                self._keep(0 if roster.closing.is_set() else roster.table.workers)
+                self._keep(0 if worker_set.closing.is_set() else worker_set.table.workers)
                 await asyncio.sleep(POLL_INTERVAL)
         finally:
             for child in self._children.values():
@@ -62,7 +62,7 @@ class LocalLauncher:
 
     async def _look_at(self, worker_id: str, child: _Child) -> None:
         cause = child.exit_cause()
-        if cause is None and self._roster.health(worker_id) is Health.GONE:
+        if cause is None and self._worker_set.health(worker_id) is Health.GONE:
             child.gone_since = child.gone_since or time.monotonic()
             cause = "was ended" if time.monotonic() - child.gone_since > _EXIT_GRACE else None
         if cause:
@@ -71,26 +71,28 @@ class LocalLauncher:
                 await asyncio.to_thread(child.process.wait)
             del self._children[worker_id]
             self._exited_at = time.monotonic()
-            self._roster.exited(worker_id, cause)
+            self._worker_set.exited(worker_id, cause)
 
     def _keep(self, wanted: int) -> None:
-        roster = self._roster
-        staying = [worker for worker in self._children if roster.health(worker) not in (Health.DRAINING, Health.GONE)]
-        for worker_id in sorted(staying, key=roster.held, reverse=True)[wanted:]:
-            roster.retire(worker_id)
-        ending = any(roster.health(worker) is Health.GONE for worker in self._children)
-        if roster.failed_starts and (
-            ending or time.monotonic() - self._exited_at < restart_pause(roster.failed_starts)
+        worker_set = self._worker_set
+        staying = [
+            worker for worker in self._children if worker_set.health(worker) not in (Health.DRAINING, Health.GONE)
+        ]
+        for worker_id in sorted(staying, key=worker_set.held, reverse=True)[wanted:]:
+            worker_set.retire(worker_id)
+        ending = any(worker_set.health(worker) is Health.GONE for worker in self._children)
+        if worker_set.failed_starts and (
+            ending or time.monotonic() - self._exited_at < restart_pause(worker_set.failed_starts)
         ):
             return
         for _ in range(wanted - len(staying)):
             self._spawn()
 
     def _spawn(self) -> None:
-        assignment = replace(self._template, id=new_worker_id(), bundle=self._roster.name)
+        assignment = replace(self._template, id=new_worker_id(), bundle=self._worker_set.name)
         scratch = Scratch(self._root / assignment.id)
         environment = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
-        self._roster.expect(assignment.id, _DIAL_TIMEOUT)
+        self._worker_set.expect(assignment.id, _DIAL_TIMEOUT)
         try:
             scratch.create(os.getpid(), assignment.bundle)
             process = subprocess.Popen(
@@ -107,4 +109,4 @@ class LocalLauncher:
                 pickle.dump((assignment, scratch, self._logs), process.stdin)
         except OSError as error:
             self._exited_at = time.monotonic()
-            self._roster.exited(assignment.id, f"could not be started: {error}")
+            self._worker_set.exited(assignment.id, f"could not be started: {error}")

@@ -7,11 +7,11 @@ import pytest
 from broker.episodes import BrokerError
 from broker.settings import BrokerOptions, BundleTable
 from broker.sources.spec import SourceSpec
+from broker.workers.ray.dial_back import address_to_dial, certificate_to_trust
 from broker.workers.ray.messages import Connected
-from broker.workers.ray.parcel import MAX_BYTES, Parcel
-from broker.workers.ray.request import Node, Request
-from broker.workers.ray.route import address_to_dial, certificate_to_trust
+from broker.workers.ray.needs import Needs, Node
 from broker.workers.ray.scale import CALM, Scale
+from broker.workers.ray.source_copy import MAX_BYTES, SourceCopy
 from tests.bundles import workshop_copy
 
 
@@ -35,14 +35,14 @@ def cluster(*addresses):
 )
 def test_a_request_that_ray_could_not_count_is_refused(settings, cause):
     with pytest.raises(BrokerError, match=cause):
-        Request.of(table(**settings))
+        Needs.of(table(**settings))
 
 
 def test_a_nodes_room_is_set_by_its_scarcest_resource():
     node = Node("", {"CPU": 0.3, "memory": 2 << 30, "disk": 5}, grouped=False)
 
     def room(**settings):
-        return Request.of(table(ray_cpus=0.1, **settings)).room_on(node)
+        return Needs.of(table(ray_cpus=0.1, **settings)).room_on(node)
 
     assert [room(), room(ray_memory=1024), room(ray_resources="disk=4"), room(ray_resources="tape=1")] == [3, 2, 1, 0]
 
@@ -91,7 +91,7 @@ def test_a_bundles_copy_has_its_digest_and_its_modes(tmp_path, monkeypatch):
     (bundle / ".venv").mkdir()
     (bundle / ".venv" / "lib64").symlink_to(tmp_path)
 
-    parcel = Parcel.pack(SourceSpec(str(bundle)), archive)
+    parcel = SourceCopy.pack(SourceSpec(str(bundle)), archive)
     with tarfile.open(archive) as tar:
         tar.extractall(tmp_path / "node", filter="data")
     monkeypatch.chdir(tmp_path / "node")
@@ -110,10 +110,10 @@ def test_a_bundle_that_cannot_travel_whole_is_read_from_the_brokers_path(tmp_pat
         with (bundle / "data").open("wb") as file:
             file.truncate(MAX_BYTES + 1)
 
-    assert Parcel.pack(SourceSpec(str(bundle)), tmp_path / "parcel").open() == ""
+    assert SourceCopy.pack(SourceSpec(str(bundle)), tmp_path / "parcel").open() == ""
     assert not (tmp_path / "parcel").exists()
 
 
 @pytest.mark.parametrize("source", ["python:psutil:anything", "an-installed-name", "http://127.0.0.1:1"])
 def test_what_is_installed_or_remote_does_not_travel(tmp_path, source):
-    assert Parcel.pack(SourceSpec(source), tmp_path / "parcel") == Parcel()
+    assert SourceCopy.pack(SourceSpec(source), tmp_path / "parcel") == SourceCopy()

@@ -18,8 +18,8 @@ from broker.episodes import BrokerError
 from broker.settings import state_home
 from broker.wire.channel import dial
 from broker.workers.process import play
-from broker.workers.ray.messages import Play
-from broker.workers.ray.parcel import Parcel
+from broker.workers.ray.messages import Work
+from broker.workers.ray.source_copy import SourceCopy
 from broker.workers.scratch import self_cleaning
 from broker.workers.worker import Assignment
 
@@ -32,12 +32,12 @@ class EpisodeWorker:
     def node(self) -> str:
         return f"{socket.gethostname()}/{ray.get_runtime_context().get_node_id()[:8]}"
 
-    def play(self, order: Play, parcel: Parcel) -> str:
-        """Returns why it ended, as for `Roster.exited`."""
+    def play(self, order: Work, copy: SourceCopy) -> str:
+        """Returns why it ended, as for `WorkerSet.exited`."""
         start_logging(order.logs)
         os.environ.update(_NO_GPUS)
         os.environ.pop("RAY_AUTH_TOKEN", None)  # environments inherit ours, and the model's commands run in them
-        assignment = replace(order.assignment, source=parcel.open())
+        assignment = replace(order.assignment, source=copy.open())
         if not uvloop.run(_reaches_broker(assignment)):
             named = ", and that the TLS certificate names" if assignment.credentials.ca else ""
             return (

@@ -23,9 +23,9 @@ import ray
 from broker.episodes import BrokerError
 from broker.workers.ray import messages
 from broker.workers.ray.actor import EpisodeWorker
-from broker.workers.ray.messages import Connect, Connected, Create, Ended, Kill, Placed, Play, Refused
-from broker.workers.ray.parcel import Parcel
-from broker.workers.ray.request import Node, Request
+from broker.workers.ray.messages import Connect, Connected, ConnectFailed, Create, Ended, Kill, Placed, Work
+from broker.workers.ray.needs import Needs, Node
+from broker.workers.ray.source_copy import SourceCopy
 
 _GROUP_LABEL = "ray.io/node-group"
 _DISOWNED = "its owner has died"
@@ -40,7 +40,7 @@ class Driver:
         self._inbox: queue.SimpleQueue[messages.Order | messages.News | None] = queue.SimpleQueue()
         self._actors: dict[str, Any] = {}
         self._actor_class = ray.remote(EpisodeWorker)
-        self._parcel = Parcel()
+        self._copy = SourceCopy()
 
     def run(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
@@ -48,12 +48,12 @@ class Driver:
             match message:
                 case Connect():
                     self._tell(self._connect(message))
-                case Create(worker, request):
-                    self._create(worker, request)
+                case Create(worker, needs):
+                    self._create(worker, needs)
                 case Placed(worker, _) if worker in self._actors:
                     self._tell(message)
-                case Play(assignment) if actor := self._actors.get(assignment.id):
-                    self._watch(assignment.id, actor.play.remote(message, self._parcel), Ended)
+                case Work(assignment) if actor := self._actors.get(assignment.id):
+                    self._watch(assignment.id, actor.play.remote(message, self._copy), Ended)
                 case Ended(worker, _) if worker in self._actors:
                     ray.kill(self._actors.pop(worker))
                     self._tell(message)
@@ -75,18 +75,18 @@ class Driver:
         with contextlib.suppress(OSError):  # the launcher has gone, which `_listen` acts on
             self._launcher.sendall(messages.encode(news))
 
-    def _connect(self, order: Connect) -> Connected | Refused:
+    def _connect(self, order: Connect) -> Connected | ConnectFailed:
         with tempfile.TemporaryDirectory(prefix="episode-broker-") as folder:
             archive = Path(folder, "bundle.tar.gz")
             try:
-                self._parcel = Parcel.pack(order.spec, archive)
+                self._copy = SourceCopy.pack(order.spec, archive)
             except (BrokerError, OSError) as error:
-                return Refused(f"cannot pack {order.spec.source} for Ray's nodes: {error}")
-            environment = {"working_dir": str(archive)} if self._parcel.name else {}
+                return ConnectFailed(f"cannot pack {order.spec.source} for Ray's nodes: {error}")
+            environment = {"working_dir": str(archive)} if self._copy.name else {}
             try:
                 ray.init(order.address, runtime_env=environment, log_to_driver=False)
             except Exception as error:
-                return Refused(
+                return ConnectFailed(
                     f"cannot join the Ray cluster at {order.address}: {_gist(error)}. "
                     "Check that `ray status` works here, and that this host is one of the cluster's nodes."
                 )
@@ -97,14 +97,14 @@ class Driver:
         ]
         return Connected(ray.util.get_node_ip_address(), nodes)
 
-    def _create(self, worker: str, request: Request) -> None:
+    def _create(self, worker: str, needs: Needs) -> None:
         try:
             actor = self._actor_class.options(
                 name=worker,
-                num_cpus=request.cpus,
+                num_cpus=needs.cpus,
                 num_gpus=0,
-                memory=request.memory or None,
-                resources=dict(request.custom),
+                memory=needs.memory or None,
+                resources=dict(needs.custom),
                 scheduling_strategy="SPREAD",
             ).remote()
         except ValueError as error:

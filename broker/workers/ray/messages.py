@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from broker.console.options import LogOptions
 from broker.sources.spec import SourceSpec
-from broker.workers.ray.request import Node, Request
+from broker.workers.ray.needs import Needs, Node
 from broker.workers.worker import Assignment
 
 LENGTH = struct.Struct("!I")
@@ -21,10 +21,10 @@ class Connect(NamedTuple):
 
 class Create(NamedTuple):
     worker: str
-    request: Request
+    needs: Needs
 
 
-class Play(NamedTuple):
+class Work(NamedTuple):
     assignment: Assignment
     logs: LogOptions
     drain_timeout: float
@@ -40,7 +40,7 @@ class Connected(NamedTuple):
     nodes: list[Node]
 
 
-class Refused(NamedTuple):
+class ConnectFailed(NamedTuple):
     cause: str
 
 
@@ -52,11 +52,11 @@ class Placed(NamedTuple):
 class Ended(NamedTuple):
     worker: str
     cause: str
-    """As for `Roster.exited`."""
+    """As for `WorkerSet.exited`."""
 
 
-Order = Connect | Create | Play | Kill
-News = Connected | Refused | Placed | Ended
+Order = Connect | Create | Work | Kill
+News = Connected | ConnectFailed | Placed | Ended
 
 
 def encode(message: Order | News) -> bytes:

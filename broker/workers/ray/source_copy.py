@@ -20,7 +20,7 @@ _TOP = "copy.d"
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SourceCopy:
     """With no `name`, nothing travels: the source is a URL, is installed, or is read from a shared path."""
 
     name: str = ""

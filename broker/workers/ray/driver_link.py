@@ -42,7 +42,7 @@ def check_address(address: str) -> None:
             ) from None
 
 
-class Job:
+class DriverLink:
     def __init__(self, address: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._address = address
         self._reader = reader
@@ -66,7 +66,7 @@ class Job:
 
 
 @contextlib.asynccontextmanager
-async def start_job(address: str) -> AsyncIterator[Job]:
+async def start_driver(address: str) -> AsyncIterator[DriverLink]:
     if address != "auto":
         await _knock(address)
     environment = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
@@ -87,7 +87,7 @@ async def start_job(address: str) -> AsyncIterator[Job]:
         mine = ours.dup()
     reader, writer = await asyncio.open_connection(sock=mine)
     try:
-        yield Job(address, reader, writer)
+        yield DriverLink(address, reader, writer)
     finally:
         writer.transport.abort()
         await asyncio.to_thread(_see_off, process)

@@ -27,7 +27,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Request:
+class Needs:
     cpus: float
     memory: int
     """In bytes."""
