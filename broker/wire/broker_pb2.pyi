@@ -48,7 +48,7 @@ class Catalog(_message.Message):
     any_tool: bool
     heavy: bool
     components: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., whole_rows: _Optional[bool] = ..., any_tool: _Optional[bool] = ..., heavy: _Optional[bool] = ..., components: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., whole_rows: bool = ..., any_tool: bool = ..., heavy: bool = ..., components: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "reason")
@@ -72,7 +72,7 @@ class Output(_message.Message):
     blocks: bytes
     status: int
     media_type: str
-    def __init__(self, text: _Optional[str] = ..., is_error: _Optional[bool] = ..., done: _Optional[bool] = ..., blocks: _Optional[bytes] = ..., status: _Optional[int] = ..., media_type: _Optional[str] = ...) -> None: ...
+    def __init__(self, text: _Optional[str] = ..., is_error: bool = ..., done: bool = ..., blocks: _Optional[bytes] = ..., status: _Optional[int] = ..., media_type: _Optional[str] = ...) -> None: ...
 
 class Verdict(_message.Message):
     __slots__ = ("reward", "components", "scores", "failure", "extra", "seen")
@@ -148,7 +148,7 @@ class Request(_message.Message):
     list_tools: Signal
     abandon: Abandon
     whole: bool
-    def __init__(self, id: _Optional[int] = ..., episode: _Optional[str] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., seed: _Optional[_Union[Seed, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Failure, _Mapping]] = ..., list_tools: _Optional[_Union[Signal, _Mapping]] = ..., abandon: _Optional[_Union[Abandon, _Mapping]] = ..., whole: _Optional[bool] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., episode: _Optional[str] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., seed: _Optional[_Union[Seed, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Failure, _Mapping]] = ..., list_tools: _Optional[_Union[Signal, _Mapping]] = ..., abandon: _Optional[_Union[Abandon, _Mapping]] = ..., whole: bool = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("client", "max_held", "heartbeat", "stream")
@@ -178,7 +178,7 @@ class Seed(_message.Message):
     keyed: bool
     resends: bool
     attempt: Attempt
-    def __init__(self, bundle: _Optional[str] = ..., job: _Optional[str] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., keyed: _Optional[bool] = ..., resends: _Optional[bool] = ..., attempt: _Optional[_Union[Attempt, _Mapping]] = ...) -> None: ...
+    def __init__(self, bundle: _Optional[str] = ..., job: _Optional[str] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., keyed: bool = ..., resends: bool = ..., attempt: _Optional[_Union[Attempt, _Mapping]] = ...) -> None: ...
 
 class Attempt(_message.Message):
     __slots__ = ("group", "sibling", "number")
@@ -202,7 +202,7 @@ class Call(_message.Message):
     seen: int
     resends: bool
     key: bytes
-    def __init__(self, tool: _Optional[str] = ..., arguments: _Optional[bytes] = ..., seen: _Optional[int] = ..., resends: _Optional[bool] = ..., key: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, tool: _Optional[str] = ..., arguments: _Optional[bytes] = ..., seen: _Optional[int] = ..., resends: bool = ..., key: _Optional[bytes] = ...) -> None: ...
 
 class Verify(_message.Message):
     __slots__ = ("reply", "request", "shown", "seen", "resends", "calls")
@@ -218,7 +218,7 @@ class Verify(_message.Message):
     seen: int
     resends: bool
     calls: int
-    def __init__(self, reply: _Optional[str] = ..., request: _Optional[bytes] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., seen: _Optional[int] = ..., resends: _Optional[bool] = ..., calls: _Optional[int] = ...) -> None: ...
+    def __init__(self, reply: _Optional[str] = ..., request: _Optional[bytes] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., seen: _Optional[int] = ..., resends: bool = ..., calls: _Optional[int] = ...) -> None: ...
 
 class Abandon(_message.Message):
     __slots__ = ("request", "unsure", "missed_call")
@@ -228,7 +228,7 @@ class Abandon(_message.Message):
     request: int
     unsure: bool
     missed_call: int
-    def __init__(self, request: _Optional[int] = ..., unsure: _Optional[bool] = ..., missed_call: _Optional[int] = ...) -> None: ...
+    def __init__(self, request: _Optional[int] = ..., unsure: bool = ..., missed_call: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("id", "step", "done", "output", "verdict", "tools", "failure", "refusal", "whole", "components")
@@ -252,7 +252,7 @@ class Reply(_message.Message):
     refusal: Refusal
     whole: bool
     components: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[int] = ..., step: _Optional[int] = ..., done: _Optional[_Union[Signal, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., tools: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, str]] = ..., whole: _Optional[bool] = ..., components: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., step: _Optional[int] = ..., done: _Optional[_Union[Signal, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., tools: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, str]] = ..., whole: bool = ..., components: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WorkRequest(_message.Message):
     __slots__ = ("frames",)
@@ -314,7 +314,7 @@ class Welcome(_message.Message):
     fenced: _containers.RepeatedScalarFieldContainer[int]
     wants_catalog: bool
     open_timeout: float
-    def __init__(self, bundle: _Optional[str] = ..., source: _Optional[str] = ..., sandbox: _Optional[str] = ..., reward: _Optional[str] = ..., heartbeat: _Optional[float] = ..., fenced: _Optional[_Iterable[int]] = ..., wants_catalog: _Optional[bool] = ..., open_timeout: _Optional[float] = ...) -> None: ...
+    def __init__(self, bundle: _Optional[str] = ..., source: _Optional[str] = ..., sandbox: _Optional[str] = ..., reward: _Optional[str] = ..., heartbeat: _Optional[float] = ..., fenced: _Optional[_Iterable[int]] = ..., wants_catalog: bool = ..., open_timeout: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("slot", "step", "tools", "join", "ready", "broken", "leave", "started", "full", "output", "verdict", "failure", "closed")
@@ -410,7 +410,7 @@ class StatusResponse(_message.Message):
     draining: bool
     total_capacity: int
     journal_error: str
-    def __init__(self, bundles: _Optional[_Iterable[_Union[BundleStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., draining: _Optional[bool] = ..., total_capacity: _Optional[int] = ..., journal_error: _Optional[str] = ...) -> None: ...
+    def __init__(self, bundles: _Optional[_Iterable[_Union[BundleStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., draining: bool = ..., total_capacity: _Optional[int] = ..., journal_error: _Optional[str] = ...) -> None: ...
 
 class BundleStatus(_message.Message):
     __slots__ = ("name", "capacity", "usage", "jobs", "failing", "source_full", "retiring", "idle_timeout", "advice")
@@ -432,7 +432,7 @@ class BundleStatus(_message.Message):
     retiring: bool
     idle_timeout: float
     advice: str
-    def __init__(self, name: _Optional[str] = ..., capacity: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., failing: _Optional[str] = ..., source_full: _Optional[bool] = ..., retiring: _Optional[bool] = ..., idle_timeout: _Optional[float] = ..., advice: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., capacity: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., failing: _Optional[str] = ..., source_full: bool = ..., retiring: bool = ..., idle_timeout: _Optional[float] = ..., advice: _Optional[str] = ...) -> None: ...
 
 class JobStatus(_message.Message):
     __slots__ = ("name", "weight", "cap", "usage")
@@ -577,7 +577,7 @@ class ListEpisodesRequest(_message.Message):
     failed: bool
     since: float
     limit: int
-    def __init__(self, episode: _Optional[str] = ..., bundle: _Optional[str] = ..., job: _Optional[str] = ..., failed: _Optional[bool] = ..., since: _Optional[float] = ..., limit: _Optional[int] = ...) -> None: ...
+    def __init__(self, episode: _Optional[str] = ..., bundle: _Optional[str] = ..., job: _Optional[str] = ..., failed: bool = ..., since: _Optional[float] = ..., limit: _Optional[int] = ...) -> None: ...
 
 class ListEpisodesResponse(_message.Message):
     __slots__ = ("episode", "events")
@@ -609,7 +609,7 @@ class Event(_message.Message):
     requeued: Failure
     scoring: Signal
     ended: Verdict
-    def __init__(self, at: _Optional[float] = ..., seeded: _Optional[_Union[Seeded, _Mapping]] = ..., placed: _Optional[_Union[Placed, _Mapping]] = ..., started: _Optional[_Union[Signal, _Mapping]] = ..., called: _Optional[_Union[Step, _Mapping]] = ..., answered: _Optional[_Union[Answered, _Mapping]] = ..., assumed_resend: _Optional[bool] = ..., requeued: _Optional[_Union[Failure, _Mapping]] = ..., scoring: _Optional[_Union[Signal, _Mapping]] = ..., ended: _Optional[_Union[Verdict, _Mapping]] = ...) -> None: ...
+    def __init__(self, at: _Optional[float] = ..., seeded: _Optional[_Union[Seeded, _Mapping]] = ..., placed: _Optional[_Union[Placed, _Mapping]] = ..., started: _Optional[_Union[Signal, _Mapping]] = ..., called: _Optional[_Union[Step, _Mapping]] = ..., answered: _Optional[_Union[Answered, _Mapping]] = ..., assumed_resend: bool = ..., requeued: _Optional[_Union[Failure, _Mapping]] = ..., scoring: _Optional[_Union[Signal, _Mapping]] = ..., ended: _Optional[_Union[Verdict, _Mapping]] = ...) -> None: ...
 
 class Seeded(_message.Message):
     __slots__ = ("seed", "fingerprint", "replay")
@@ -619,7 +619,7 @@ class Seeded(_message.Message):
     seed: Seed
     fingerprint: str
     replay: bool
-    def __init__(self, seed: _Optional[_Union[Seed, _Mapping]] = ..., fingerprint: _Optional[str] = ..., replay: _Optional[bool] = ...) -> None: ...
+    def __init__(self, seed: _Optional[_Union[Seed, _Mapping]] = ..., fingerprint: _Optional[str] = ..., replay: bool = ...) -> None: ...
 
 class Placed(_message.Message):
     __slots__ = ("worker", "slot")

@@ -5,7 +5,7 @@ import warnings
 
 from broker.wire import broker_pb2 as broker_dot_wire_dot_broker__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.80.0'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -25,7 +25,7 @@ if _version_not_supported:
     )
 
 
-class BrokerServiceStub:
+class BrokerServiceStub(object):
     """A pool of episodes. Tokens travel as `authorization: Bearer TOKEN`.
     """
 
@@ -77,7 +77,7 @@ class BrokerServiceStub:
                 _registered_method=True)
 
 
-class BrokerServiceServicer:
+class BrokerServiceServicer(object):
     """A pool of episodes. Tokens travel as `authorization: Bearer TOKEN`.
     """
 
@@ -188,7 +188,7 @@ def add_BrokerServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class BrokerService:
+class BrokerService(object):
     """A pool of episodes. Tokens travel as `authorization: Bearer TOKEN`.
     """
 
