@@ -14,6 +14,8 @@ async def aggregate(request: dict[str, Any]) -> bytes:
     results = request.get("verify_responses")
     if not (isinstance(results, list) and all(isinstance(result, dict) for result in results)):
         raise Refused(422, "the body needs verify_responses, a list of verify replies.")
+    for result in results:
+        result.pop("index", None)  # Gym would average it, as it does every number, and list it as a key metric
     try:
         metrics = await asyncio.to_thread(_by_gym if importlib.util.find_spec("nemo_gym") else headline, results)
     except Exception as error:  # Gym's statistics raise whatever pandas does

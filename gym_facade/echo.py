@@ -1,14 +1,18 @@
 """The verify reply: the request as it came, with the verdict added.
 
 Token ids and logprobs make up nearly all of it, so where no field clashes they are copied as bytes.
+
+Trainers log only top-level numbers, so each score is one as well. A score never takes the place of another field:
+where its name is the request's, the verdict's or Gym's, it is called `scores/NAME`.
 """
 
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import orjson
 
-from broker.episodes import MAX_REASON_LENGTH, Verdict
+from broker.episodes import MAX_REASON_LENGTH, Failure, Verdict
 from gym_facade.bodies import Body, dumps
+from gym_facade.rows import PARAMS, Fields
 
 _VERDICT_FIELDS = frozenset(
     {
@@ -19,47 +23,88 @@ _VERDICT_FIELDS = frozenset(
         "failure_reason",
         "broker_episode",
         "instance_config",
+        "_ng_failure_class",
+        "_ng_failure_message",
     }
 )
+"""A row that was once a result may hold these, and they are never echoed."""
+_GYM_FIELDS = frozenset(
+    {
+        # Which rollout a result is.
+        *(PARAMS, "response", "agent_ref", "agent_name", "task_source", "skills_ref", "stage_index"),
+        *("task_id", "problem_id", "instance_id", "task_input", "episode_id", "capture_rollout_id"),
+        # What Gym's agents and collector write into a result, or act on.
+        *("error", "resolved", "elapsed_seconds", "verification_skipped"),
+        *("invalid_judge_response", "reuse_cached_deliverable"),
+        # What its statistics add from the response's usage.
+        *("input_tokens", "output_tokens", "total_tokens"),
+    }
+)
+_RESERVED_NAMES = _VERDICT_FIELDS | _GYM_FIELDS | {"scores", "split", "index", ""}
+_GYM_PREFIXES = ("_", "ng_")
 
 
 class Echo:
     """Keeps the request's bytes and lets its parsed form go, which is several times their size."""
 
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Body, *, typed: bool) -> None:
+        self._typed = typed
         self._config = body.fields.get("instance_config")
         self._names = body.fields.keys() - _VERDICT_FIELDS
-        stale = len(self._names) < len(body.fields)
-        self._json = dumps(_without_verdict(orjson.loads(body.json))) if stale else body.json.rstrip()
+        holds_a_verdict = len(self._names) < len(body.fields)
+        self._json = _without_verdict(body.json) if holds_a_verdict else body.json.rstrip()
 
-    def with_verdict(self, verdict: Verdict, episode: str) -> bytes:
+    def with_verdict(self, verdict: Verdict, episode: str, absent_scores: Collection[str] = ()) -> bytes:
+        """`absent_scores` are written as null, which no statistic counts, unless the verdict has them."""
         added = verdict_fields(verdict, episode, self._config)
+        # In the typed flow, a result with an `_ng_` field ends Gym's whole collection.
+        if verdict.failure and not self._typed:
+            # Gym keeps such a result out of its rollouts file, prints the message, and plays the row again on resume.
+            added.setdefault("_ng_failure_class", added["failure_kind"])
+            added.setdefault("_ng_failure_message", added["failure_reason"])
+        self._add_scores(added, {**dict.fromkeys(absent_scores), **verdict.scores})
         if self._names.isdisjoint(added):
             return b",".join((memoryview(self._json)[:-1], memoryview(dumps(added))[1:]))
         return dumps(orjson.loads(self._json) | added)
 
+    def _add_scores(self, added: Fields, scores: Mapping[str, float | None]) -> None:
+        taken = self._names | added.keys()
+        for name, score in scores.items():
+            if not (name in taken or name in _RESERVED_NAMES or name.startswith(_GYM_PREFIXES)):
+                added[name] = score
+            elif (other_name := f"scores/{name}") not in taken and other_name not in scores:
+                added[other_name] = score
 
-def verdict_fields(verdict: Verdict, episode: str, config: object = None) -> dict[str, Any]:
-    fields: dict[str, Any] = {"failure_kind": None, "failure_reason": None}
+
+def verdict_fields(verdict: Verdict, episode: str, config: object = None) -> Fields:
+    """`config` is the request's `instance_config`."""
+    fields: Fields = {"failure_kind": None, "failure_reason": None}
     if verdict.scores:
         fields["scores"] = verdict.scores
     if verdict.components:
         fields["reward_components"] = verdict.components
     if verdict.extra:
         fields |= orjson.loads(verdict.extra)
-    if failure := verdict.failure:
-        fields.pop("reward_components", None)  # they would not add up to the 0
-        suffix = "" if verdict.extra else f" (episode {episode})"  # a Gym server's own words stay as they are
-        reason = failure.reason[: MAX_REASON_LENGTH - len(suffix)] + suffix
-        fields |= {"failure_kind": failure.kind, "failure_reason": reason, "broker_episode": episode}
+    if verdict.failure:
+        fields.pop("reward_components", None)  # whatever `extra` said, they must add up to the 0
+        if verdict.components:
+            fields["reward_components"] = dict.fromkeys(verdict.components, 0.0)
+        fields["failure_kind"] = verdict.failure.kind
+        # A Gym server's own words stay as they are.
+        fields["failure_reason"] = _reason(verdict.failure, "" if verdict.extra else f" (episode {episode})")
+        fields["broker_episode"] = episode
     # Gym reads the first flag, and NeMo RL only the second.
-    config, masked = fields.get("instance_config", config), {"mask_sample": failure is not None}
-    return (
-        fields
-        | masked
-        | {"instance_config": (config if isinstance(config, dict) else {}) | masked, "reward": verdict.reward}
-    )
+    masked = verdict.failure is not None
+    config = fields.get("instance_config", config)
+    fields["mask_sample"] = masked
+    fields["instance_config"] = (config if isinstance(config, dict) else {}) | {"mask_sample": masked}
+    fields["reward"] = verdict.reward
+    return fields
 
 
-def _without_verdict(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if name not in _VERDICT_FIELDS}
+def _reason(failure: Failure, suffix: str) -> str:
+    return failure.reason[: MAX_REASON_LENGTH - len(suffix)] + suffix
+
+
+def _without_verdict(request: bytes) -> bytes:
+    return dumps({name: value for name, value in orjson.loads(request).items() if name not in _VERDICT_FIELDS})

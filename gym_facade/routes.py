@@ -14,11 +14,13 @@ from broker.client.client import new_episode_id
 from broker.episodes import GYM_ROUTES, EpisodeFailed, Failure, Kind, Output, Task, Verdict
 from gym_facade import rows
 from gym_facade.aggregate import aggregate
+from gym_facade.attempts import read_attempt
 from gym_facade.bodies import Refused, dumps, read_object
 from gym_facade.connection import Connection
 from gym_facade.cookie import Cookie, Stage
 from gym_facade.echo import Echo, verdict_fields
 from gym_facade.options import FacadeOptions
+from gym_facade.reward_names import RewardNames
 from gym_facade.skim import read_verify
 
 TOKEN_HEADER = "X-NeMo-Gym-Session-Token"
@@ -47,6 +49,7 @@ class Routes:
     def __init__(self, client: Client, options: FacadeOptions) -> None:
         self._client = client
         self._options = options
+        self._names = RewardNames()
         self._unreachable = Failure(
             Kind.BROKER_UNREACHABLE, f"the broker at {options.broker} was away for too long, or refused the facade."
         )
@@ -66,10 +69,18 @@ class Routes:
         cookie = old if old and old.episode == key else cookie
         episode, task = self._client.episode(cookie.episode), Task.named_by({"task_id": task_id} | row, body.json)
         try:
-            shown = self._shown(row)
-            await episode.seed(options.bundle, options.job, task, shown=shown, keyed=bool(key), resends=request.resends)
+            components = await episode.seed(
+                options.bundle,
+                options.job,
+                task,
+                shown=self._shown(row),
+                keyed=bool(key),
+                resends=request.resends,
+                attempt=read_attempt(row),
+            )
+            self._names.learn_from_seed(components)
         except EpisodeFailed as failed:
-            if failed.failure.kind == Kind.CLOSED:
+            if key and failed.failure.kind == Kind.CLOSED:
                 raise Refused(409, failed.failure.reason) from None
             # An error here would fail the trainer's whole batch. The verify masks this one rollout.
             episode.give_up(failed.failure)
@@ -99,7 +110,7 @@ class Routes:
             if self._options.masked_as_error:
                 return Response(output.text.encode(), cookie, 502, TEXT)
             return _text(output, cookie)
-        if step.number > cookie.step:
+        if step.number > cookie.step and cookie.stage is not Stage.FINISHED:
             if request.resends and not cookie.step:
                 request.connection.doubt_if_cut(partial(episode.doubt, step._replace(output=Output(""))))
             cookie = Cookie(cookie.episode, step.number, cookie.stage, cookie.typed, cookie.marks)
@@ -109,7 +120,9 @@ class Routes:
         body, cookie = read_verify(request.body), request.cookie
         if not rows.is_verify_of(body.fields, cookie.marks if cookie else b""):
             raise Refused(422, _not_a_tool("verify", "A verify repeats the seeded row's fields and adds a response."))
-        echo, whole = Echo(body), body.json
+        # Without a cookie the flow is unknown, but only the legacy one passes on Gym's own fields.
+        echo = Echo(body, typed=cookie.typed if cookie else "_ng_task_index" not in body.fields)
+        whole = body.json
         if cookie is None:
             verdict = Verdict.masked(Kind.LOST, "the verify came without an episode's cookie. Keep the seed's cookie.")
             return self._verdict(verdict, echo, None)
@@ -122,8 +135,12 @@ class Routes:
             verdict = _FORFEIT
         else:
             reply, shown = rows.last_reply(response), self._shown(body.fields) if cookie.typed else None
+            calls = rows.count_calls(response)
             del body, response
-            verdict = await episode.verify(reply, request=whole, shown=shown, seen=cookie.step, resends=request.resends)
+            verdict = await episode.verify(
+                reply, request=whole, shown=shown, seen=cookie.step, calls=calls, resends=request.resends
+            )
+            self._names.learn_from_verdict(verdict)
         return self._verdict(verdict, echo, cookie.at(Stage.FINISHED))
 
     async def close_session(self, request: Request) -> Response:
@@ -160,9 +177,12 @@ class Routes:
     def _verdict(self, verdict: Verdict, echo: Echo, cookie: Cookie | None) -> Response:
         if verdict.failure and self._options.masked_as_error:
             return _error_for(verdict.failure, cookie)
-        return Response(
-            echo.with_verdict(verdict, cookie.episode if cookie else "none"), cookie, masked=verdict.failure
-        )
+        episode = cookie.episode if cookie else "none"
+        if verdict.failure or verdict is _FORFEIT:
+            body = echo.with_verdict(self._names.with_zeros(verdict), episode, self._names.scores)
+        else:
+            body = echo.with_verdict(verdict, episode)
+        return Response(body, cookie, masked=verdict.failure)
 
     @staticmethod
     def _after(failure: Failure, cookie: Cookie) -> Cookie:

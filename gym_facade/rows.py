@@ -61,6 +61,13 @@ def last_reply(response: Fields) -> str:
     return ""
 
 
+def count_calls(response: Fields) -> int | None:
+    """How many tools the model called, or None if there is no transcript to go by."""
+    if not isinstance(output := response.get("output"), list):
+        return None
+    return sum(item.get("type") == "function_call" for item in _objects(output))
+
+
 def called_close(response: Fields) -> bool:
     """Whether the model called a tool whose name, as a path, leads to /close_session."""
     names = (str(item.get("name")) for item in _objects(response.get("output")) if item.get("type") == "function_call")

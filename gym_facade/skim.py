@@ -25,8 +25,9 @@ def read_verify(body: bytes) -> Body:
         # Odd values and odd shapes are left to the full reading, which mends or refuses them.
         with contextlib.suppress(ValueError, RuntimeError, LookupError, TypeError, AttributeError):
             request: Any = (_parser if len(body) <= _KEPT_BYTES else simdjson.Parser()).parse(body)
-            if len(request) <= _MAX_FIELDS:
-                output = [_picked(item, ITEM_FIELDS) for item in request["response"]["output"]]
+            items = request["response"]["output"]
+            if len(request) <= _MAX_FIELDS and isinstance(items, simdjson.Array):
+                output = [_picked(item, ITEM_FIELDS) for item in items]
                 return Body(_picked(request, set(request) - {"response"}) | {"response": {"output": output}}, body)
     return read_object(body)
 

@@ -14,15 +14,16 @@ from tests.stack import response
 PADDING = {"_padding": "x" * 40_000}
 names = st.sampled_from([*sorted(rows.ITEM_FIELDS), "text", "a\0b", "response"])
 leaves = st.sampled_from(
-    [None, 1.5, float("nan"), 2**70, 10**400, "message", "assistant", "close_session", "\ud800é\0"]
+    [None, 1.5, float("nan"), 2**70, 10**400, "message", "assistant", "close_session", "function_call", "\ud800é\0"]
 )
 values = st.recursive(leaves, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=4))
 
 
 def what_is_read(body):
     transcript = body.fields["response"]
-    read = [rows.last_reply, rows.called_close, rows.saw_a_verdict] if isinstance(transcript, dict) else []
-    return [each(transcript) for each in read], body.fields | {"response": None}, orjson.loads(body.json)
+    read = [rows.last_reply, rows.called_close, rows.saw_a_verdict, rows.count_calls]
+    found = [each(transcript) for each in read] if isinstance(transcript, dict) else []
+    return found, body.fields | {"response": None}, orjson.loads(body.json)
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)
