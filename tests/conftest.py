@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests import servers_marker
 from tests.stack import Stack, gym_session
 
 os.environ.update(
@@ -21,6 +22,10 @@ os.environ.update(
     DOCKER_HOST="unix:///nonexistent/episode-broker-tests.sock",
 )
 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(servers_marker)
 
 
 @pytest.fixture

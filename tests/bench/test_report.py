@@ -4,6 +4,8 @@ import subprocess
 import sys
 from collections import defaultdict
 
+import pytest
+
 from bench.report import PAGE, publish
 from bench.results import LABELS, ROOT, WORKLOADS, Results, describe_machine
 
@@ -14,6 +16,7 @@ def python(*arguments):
     return subprocess.run([sys.executable, "-m", *arguments], cwd=ROOT, capture_output=True, text=True)
 
 
+@pytest.mark.servers
 def test_a_quick_run_prints_its_targets_and_is_drawn_but_kept_out_of_the_docs(tmp_path):
     results, page, before = tmp_path / "run.json", shutil.copy(PAGE, tmp_path), PAGE.read_text()
     options = ["--quick", "--ours", f"--results={results}", f"--basetemp={tmp_path / 'run'}"]

@@ -17,6 +17,8 @@ from broker.sources.turns import END_TURN_TOOL, ENDED
 from examples.generate import problem
 from tests import bundles
 
+deploys = pytest.mark.servers  # an episode's environment is a server process
+
 
 @pytest.fixture
 def scratch(tmp_path):
@@ -110,6 +112,7 @@ async def test_a_task_with_a_further_step_has_a_toolset_of_its_own(serve, folder
     assert tasks[0].toolset != tasks[1].toolset
 
 
+@deploys
 async def test_a_copy_of_the_workshop_plays_to_a_full_reward_and_leaves_nothing(serve, folder, scratch):
     written = set(bundles.workshop_copy(folder).rglob("*"))
     source, tasks = await serve(folder, "value=0.75,report=0.25")
@@ -132,6 +135,7 @@ async def test_a_copy_of_the_workshop_plays_to_a_full_reward_and_leaves_nothing(
     assert set(folder.rglob("*")) == written
 
 
+@deploys
 async def test_the_models_mistakes_come_back_to_it_and_are_scored(serve, folder):
     source, tasks = await serve(bundles.counter(folder))
     async with playing(source, tasks[0]) as episode:
@@ -150,6 +154,7 @@ async def test_the_models_mistakes_come_back_to_it_and_are_scored(serve, folder)
     assert (verdict.reward, verdict.failure) == (0.5, None)
 
 
+@deploys
 async def test_a_second_turn_brings_its_prompt_and_its_tools_and_the_last_ends_the_episode(serve, folder):
     source, tasks = await serve(bundles.second_turn_tool(folder))
     async with playing(source, tasks[0]) as episode:
@@ -166,6 +171,7 @@ async def test_a_second_turn_brings_its_prompt_and_its_tools_and_the_last_ends_t
         assert (await episode.score(Answer("too late"))).reward == 1
 
 
+@deploys
 async def test_scoring_gives_the_last_reply_to_the_first_open_turn(serve, folder):
     source, tasks = await serve(bundles.counter(folder, reply_score=True), "reply")
     async with playing(source, tasks[0]) as episode:
@@ -174,6 +180,7 @@ async def test_scoring_gives_the_last_reply_to_the_first_open_turn(serve, folder
     assert (verdict.reward, verdict.scores, verdict.components) == (1, {"count": 0, "reply": 1}, {})
 
 
+@deploys
 async def test_a_turn_may_outlast_the_tasks_own_timeout_and_is_not_polled_meanwhile(serve, folder, caplog):
     path = bundles.workshop_copy(folder) / "tasks/day-00.json"
     steps = json.loads(path.read_text())
@@ -191,6 +198,7 @@ async def test_a_turn_may_outlast_the_tasks_own_timeout_and_is_not_polled_meanwh
     assert sum("/a2a " in request for request in requests) <= 2
 
 
+@deploys
 async def test_an_environment_that_dies_in_a_call_is_lost(serve, folder, scratch):
     source, tasks = await serve(bundles.counter(folder))
     async with playing(source, tasks[0]) as episode:
@@ -198,6 +206,7 @@ async def test_an_environment_that_dies_in_a_call_is_lost(serve, folder, scratch
     assert leftovers(scratch) == []
 
 
+@deploys
 async def test_an_environment_that_dies_between_calls_is_lost_not_scored_zero(serve, folder, scratch):
     source, tasks = await serve(bundles.counter(folder))
     async with playing(source, tasks[0]) as episode:
@@ -216,6 +225,7 @@ async def test_an_environment_that_dies_between_calls_is_lost_not_scored_zero(se
         ({"verifier": "nan"}, Kind.SCORING_FAILED, "not a finite number"),
     ],
 )
+@deploys
 async def test_a_failure_while_scoring_is_masked(serve, folder, scratch, options, kind, reason):
     source, tasks = await serve(bundles.counter(folder, **options))
     async with playing(source, tasks[0]) as episode:
@@ -229,6 +239,7 @@ async def test_a_failure_while_scoring_is_masked(serve, folder, scratch, options
 
 
 @pytest.mark.parametrize("tolerant", [False, True])
+@deploys
 async def test_a_failed_deploy_gives_its_cause_and_leaves_nothing(serve, folder, scratch, tolerant):
     source, tasks = await serve(bundles.counter(folder, deploy="fails", tolerant=tolerant))
     before = stored(scratch)
@@ -240,6 +251,7 @@ async def test_a_failed_deploy_gives_its_cause_and_leaves_nothing(serve, folder,
     assert stored(scratch) == before
 
 
+@deploys
 async def test_a_cancelled_deploy_leaves_nothing(serve, folder, scratch):
     source, tasks = await serve(bundles.counter(folder, deploy="hangs"))
     starting = asyncio.create_task(source.start(tasks[0]))
@@ -252,6 +264,7 @@ async def test_a_cancelled_deploy_leaves_nothing(serve, folder, scratch):
     assert leftovers(scratch) == []
 
 
+@deploys
 async def test_an_episode_cancelled_at_any_point_leaves_nothing_and_spares_its_neighbour(serve, scratch):
     source, tasks = await serve(bundles.WORKSHOP, "value")
     before = stored(scratch)
@@ -274,6 +287,7 @@ async def test_an_episode_cancelled_at_any_point_leaves_nothing_and_spares_its_n
     assert stored(scratch) == before
 
 
+@deploys
 async def test_the_users_own_config_and_registered_entities_are_used(serve, folder, tmp_path):
     """The bundle names one verifier in the user's store and one in the user's `@local` store."""
     bundles.counter(folder)
