@@ -42,7 +42,9 @@ class Kind(StrEnum):
     BROKER_UNREACHABLE = "transport_unreachable"
     DIVERGED = "episode_broker:diverged"
     UNCERTAIN_CALL = "episode_broker:uncertain_call"
+    STALE_COOKIE = "episode_broker:stale_cookie"
     TOO_LARGE = "episode_broker:too_large"
+    BROKER_ERROR = "episode_broker:broker_error"
 
 
 @dataclass(frozen=True, slots=True)

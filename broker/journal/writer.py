@@ -10,19 +10,20 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import psutil
 
 from broker.episodes import BrokerError
-from broker.journal.store import COLUMNS, END, OTHER, SEED, Store
+from broker.journal.store import END, OTHER, SEED, Store
 from broker.wire import broker_pb2 as pb
 
 GAP_FILE = "journal.gap"
 LINGER = 0.1
 _PRUNE_INTERVAL = 2.0
+_MARKS: dict[str | None, int] = {"seeded": SEED, "ended": END}
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +34,20 @@ class Journal:
     def __init__(self, folder: Path | None, max_bytes: int, max_age: float) -> None:
         self.folder = folder
         self.error = ""
-        self._bounds = max_bytes, max_age
+        self._max_bytes = max_bytes
+        self._max_age = max_age
         self._store = Store(folder, writable=True) if folder else None
         self._reader = Store(folder) if folder else None
         self._writing = folder is not None
-        self._appended = self._safe = self._store.last_seq() if self._store else 0
+        self.latest = self._store.last_seq() if self._store else 0
+        """The ticket of the last event that was appended."""
+        self.safe = self.latest
+        """The ticket of the last event that would survive a killed process."""
         self._values: list[str | int | bytes] = []
-        self._waiting: list[tuple[int, Callable[[], None]]] = []
         self._open: dict[str, int] = {}
+        """The ticket of each open episode's seed, oldest first."""
         self._wake = asyncio.Event()
+        self._committed = asyncio.Event()
         self._closing = False
 
     def open_episodes(self) -> dict[str, list[pb.Event]]:
@@ -63,75 +69,81 @@ class Journal:
 
     def append(self, episode: str, event: pb.Event) -> int:
         """Returns the event's ticket."""
-        if self._writing:
-            event.at = time.time()
-            self._appended += 1
-            mark = OTHER
-            if (kind := event.WhichOneof("kind")) == "seeded":
-                mark, self._open[episode] = SEED, self._appended
-            elif kind == "ended":
-                mark = END
-                self._open.pop(episode, None)
-            self._values += (episode, mark, event.SerializeToString())
-        return self._appended
-
-    def after(self, ticket: int, then: Callable[[], None]) -> None:
-        """Calls `then` once the ticket's event would survive a killed process."""
-        if ticket <= self._safe:
-            then()
-        else:
-            self._waiting.append((ticket, then))
-            self._wake.set()
-
-    @property
-    def latest(self) -> int:
-        return self._appended
+        if not self._writing:
+            return self.latest
+        event.at = time.time()
+        self.latest += 1
+        mark = _MARKS.get(event.WhichOneof("kind"), OTHER)
+        if mark == SEED:
+            self._open[episode] = self.latest
+        elif mark == END:
+            self._open.pop(episode, None)
+        self._values += (episode, mark, event.SerializeToString())
+        return self.latest
 
     def nudge(self) -> None:
-        """Commits the events that nothing waits for. Call every `LINGER` seconds."""
+        """Starts a commit. Call when something waits for one, and every `LINGER` seconds."""
         self._wake.set()
+
+    async def flush(self) -> None:
+        ticket = self.latest
+        while self.safe < ticket:
+            self.nudge()
+            self._committed.clear()
+            await self._committed.wait()
 
     def close(self) -> None:
         """Makes `run` commit what is left and return."""
         self._closing = True
         self._wake.set()
 
-    async def run(self) -> None:
+    async def run(self, on_commit: Callable[[], None]) -> None:
+        """`on_commit` is called from this task alone, whenever `safe` has moved."""
         if self._store is None or self._reader is None:
             return
-        loop, prune_at = asyncio.get_running_loop(), 0.0
+        loop = asyncio.get_running_loop()
+        prune_at = 0.0
         with closing(self._store), closing(self._reader), ThreadPoolExecutor(1, "journal") as thread:
             while self._writing and not (self._closing and not self._values):
                 await self._wake.wait()
                 if not self._closing:
                     self._wake.clear()
-                values, self._values = self._values, []
-                keep_from = next(iter(self._open.values()), self._appended)
                 try:
-                    if values:
-                        await loop.run_in_executor(thread, self._store.append, values)
-                        self._release(self._safe + len(values) // COLUMNS)
-                    if loop.time() >= prune_at:
-                        max_bytes, cutoff = self._bounds[0], time.time() - self._bounds[1]
-                        if not await loop.run_in_executor(thread, self._store.prune, max_bytes, cutoff, keep_from):
-                            prune_at = loop.time() + _PRUNE_INTERVAL
+                    # Read before the commit, since an end that is appended during it is not yet safe.
+                    keep_from = next(iter(self._open.values()), self.latest)
+                    if self._values:
+                        await self._commit(self._store, thread)
+                        on_commit()
+                    if loop.time() >= prune_at and not await self._prune(self._store, thread, keep_from):
+                        prune_at = loop.time() + _PRUNE_INTERVAL
                 except BrokerError as error:
                     self._stop(error)
+        on_commit()  # after a failure, everything counts as safe
 
-    def _release(self, safe: int) -> None:
-        self._safe = max(self._safe, safe)
-        waiting, self._waiting = self._waiting, []
-        for ticket, then in waiting:
-            self.after(ticket, then)
+    async def _commit(self, store: Store, thread: Executor) -> None:
+        values = self._values
+        ticket = self.latest
+        self._values = []
+        await asyncio.get_running_loop().run_in_executor(thread, store.append, values)
+        self.safe = max(self.safe, ticket)
+        self._committed.set()
+
+    async def _prune(self, store: Store, thread: Executor, keep_from: int) -> bool:
+        cutoff = time.time() - self._max_age
+        return await asyncio.get_running_loop().run_in_executor(thread, store.prune, self._max_bytes, cutoff, keep_from)
 
     def _stop(self, error: BrokerError) -> None:
         assert self.folder
         if self._writing:
-            gap, now = self.folder / GAP_FILE, time.time()
+            gap = self.folder / GAP_FILE
+            now = time.time()
             gap.touch(mode=0o600)
             os.utime(gap, (now, now))  # the file system's own clock lags, and would vouch for the last seeds
-            self.error, self._writing = str(error), False
+            self.error = str(error)
+            self._writing = False
             log.error("%s Playing on without a journal: open episodes will not survive a restart.", error)
         self._reader = None
         self._values.clear()
-        self._release(self._appended)
+        self.safe = self.latest
+        self._committed.set()
+        self._wake.set()

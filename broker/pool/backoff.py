@@ -6,7 +6,8 @@ from broker.episodes import Failure, Task
 
 FAILURES_TO_TRIP = 5
 TASKS_TO_BLAME_BUNDLE = 3
-FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0
+FIRST_PAUSE = 1.0
+LONGEST_PAUSE = 30.0
 PROBE_INTERVAL = 0.25
 
 
@@ -26,8 +27,11 @@ class Breaker:
         self._until = -math.inf
 
     def succeeded(self) -> None:
-        self.failure, self._run, self._pause, self._until = None, 0, 0.0, -math.inf
+        self.failure = None
+        self._run = 0
         self._tasks.clear()
+        self._pause = 0.0
+        self._until = -math.inf
 
     def failed(self, task: Task, failure: Failure, now: float) -> None:
         self._run += 1
@@ -59,10 +63,12 @@ class Ceiling:
         self._changed = 0.0
 
     def lower(self, slots: int, now: float) -> None:
-        self.slots, self._changed = min(self.slots, slots), now
+        self.slots = min(self.slots, slots)
+        self._changed = now
 
     def probe(self, capacity: float, now: float) -> None:
         if self.slots < math.inf and now - self._changed >= PROBE_INTERVAL:
-            self.slots, self._changed = self.slots + 1 + self.slots // 4, now
+            self.slots += 1 + self.slots // 4
+            self._changed = now
             if self.slots >= capacity:
                 self.slots = math.inf

@@ -38,5 +38,8 @@ class Clock(Generic[Item]):
 
     def expired(self, now: float, timeout: float) -> Iterator[Item]:
         """Yields each item that has run out. The caller stops its clock before asking for the next."""
-        while self.since and now - self.since[item := self.oldest()] >= timeout:
+        while self.since:
+            item = self.oldest()
+            if now - self.since[item] < timeout:
+                return
             yield item

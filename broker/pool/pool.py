@@ -1,4 +1,4 @@
-"""The pool: every transition of every episode, with no I/O and no clock of its own.
+"""The pool: which episode has which slot, with no I/O and no clock of its own. `broker.play` is what happens there.
 
     queued -> starting -> (warm ->) active -> scoring -> closing
 
@@ -10,6 +10,9 @@
 5. A queued episode whose caller has gone, or has long been silent, is set aside. It keeps its place for when the
    caller comes back, and is not deployed meanwhile.
 6. Warm episodes take only slots that nobody wants, are claimed once, and give way to demand.
+7. A retry ends the episodes of its earlier attempts, and takes their place in the queue. A seed of an attempt that has
+   been retried takes no slot.
+8. Of a bundle's isolated episodes, one at a time is in line or deployed.
 
 Each method is an event. What must be done about it is appended to `effects`, for the caller to carry out in order.
 """
@@ -19,37 +22,27 @@ import math
 from collections import deque
 from collections.abc import Iterable, Mapping
 
-from broker.episodes import MIB, Failure, Kind, Task
+from broker.episodes import MIB, Attempt, Failure, Kind, Task
+from broker.pool.attempts import Attempts
+from broker.pool.effects import Activate, Admit, Deploy, Evict, Grant, Mask, PoolEffect, Remove, TearDown
 from broker.pool.queue import Job, Lane, Share
-from broker.pool.state import (
-    Activate,
-    Admit,
-    Bundle,
-    Deploy,
-    Effect,
-    Episode,
-    Grant,
-    Limits,
-    Mask,
-    Slot,
-    State,
-    TearDown,
-    Worker,
-)
+from broker.pool.state import Bundle, Limits, PooledEpisode, Slot, State, Worker
 from broker.pool.warmth import Warmth, Wish
 
 MAX_WAITING = 1 << 17
 MAX_ROW_BYTES = 1024 * MIB
+_RETRIED = "the trainer has started a later attempt at this rollout."
 
 
 class Pool:
     def __init__(self, epoch: int = 0) -> None:
-        self.effects: deque[Effect] = deque()
+        self.effects: deque[PoolEffect] = deque()
         self.bundles: dict[Bundle, Warmth] = {}
         self.total: float = math.inf
         self.held = 0
         self._shares: Mapping[str, Share] = {}
         self._jobs: dict[str, Job] = {}
+        self._attempts = Attempts()
         self._numbers = itertools.count(epoch + 1)
 
     # Settings and workers. Call `settle` after changing a bundle's limits or making a worker usable.
@@ -59,8 +52,15 @@ class Pool:
         self.bundles[bundle] = Warmth()
         return bundle
 
+    def remove_bundle(self, bundle: Bundle) -> None:
+        del self.bundles[bundle]
+
+    def set_limits(self, bundle: Bundle, limits: Limits) -> None:
+        bundle.limits = limits
+
     def configure(self, total: float, shares: Mapping[str, Share]) -> None:
-        self.total, self._shares = total, shares
+        self.total = total
+        self._shares = shares
         for job in self._jobs.values():
             job.share = self.share(job.name)
 
@@ -77,13 +77,27 @@ class Pool:
         worker.bundle.deploys[host] += deploys
         worker.host = host
 
+    def size_worker(self, worker: Worker, slots: int) -> None:
+        worker.slots = slots
+
+    def cap_deploys(self, worker: Worker, max_deploys: float) -> None:
+        worker.max_deploys = max_deploys
+
+    def set_usable(self, worker: Worker, usable: bool) -> None:
+        worker.usable = usable
+
     def demand(self, bundle: Bundle) -> int:
         """Slots that the bundle would hold if it had the workers."""
         wanted = sum(lane.demand for lane in bundle.queue.contenders()) + len(self.bundles[bundle].wishes)
         return int(min(bundle.held + min(wanted, self.total - self.held), bundle.limits.capacity))
 
+    def lose_worker(self, worker: Worker, failure: Failure) -> None:
+        """Its slots stay held until its episodes are back in line, or newer episodes would take them."""
+        worker.usable = False
+        self.effects.extend(Evict(slot.episode, slot, failure) for slot in worker.held.values() if slot.episode)
+        self.effects.append(Remove(worker))
+
     def remove_worker(self, worker: Worker, now: float) -> None:
-        """The worker is gone. The caller has already ended or requeued its episodes."""
         del worker.bundle.workers[worker.id]
         for slot in list(worker.held.values()):
             self._tear_down(slot)
@@ -92,67 +106,92 @@ class Pool:
 
     # Episodes
 
-    def seed(self, bundle: Bundle, episode_id: str, job: str, task: Task, now: float) -> Episode:
-        episode = self._open(bundle, episode_id, job, task)
+    def seed(
+        self, bundle: Bundle, episode_id: str, job: str, task: Task, now: float, attempt: Attempt | None = None
+    ) -> PooledEpisode:
+        episode = self._open(bundle, episode_id, job, task, now)
+        if attempt and self._attempts.is_late(job, attempt):
+            self._mask(episode, Kind.CLOSED, _RETRIED)
+            return episode
+        is_retry = attempt is not None and self._replace_earlier(episode, attempt)
         if len(bundle.waiting) >= MAX_WAITING or bundle.row_bytes > MAX_ROW_BYTES:
             self._mask(episode, Kind.QUEUE_TIMEOUT, f"the queue is at its limit, with {len(bundle.waiting)} episodes.")
             return episode
         bundle.unanswered.start(episode, now)
-        warmth, owner = self.bundles[bundle], episode.lane.job
-        if owner.held < owner.share.cap and (spare := warmth.spares.take(task)):
-            self._grant(episode, spare, now)
-        else:
-            warmth.wishes.take(task)  # it is too late to be ahead of this one
-            self._enqueue(episode, now)
+        self._take_spare_or_queue(episode, now)
+        if is_retry and episode in bundle.unanswered:  # held back, its seed might be hung up on and lose the place
+            self._admit(episode)
+            bundle.idle.start(episode, now)
         self.settle(now)
         return episode
 
     def restore(
-        self, bundle: Bundle, episode_id: str, job: str, task: Task, placed: tuple[Worker, int] | None, now: float
-    ) -> Episode:
-        """Takes back an episode of an earlier run, with the slot that it had."""
-        episode = self._open(bundle, episode_id, job, task)
+        self,
+        bundle: Bundle,
+        episode_id: str,
+        job: str,
+        task: Task,
+        placed: tuple[Worker, int] | None,
+        now: float,
+        attempt: Attempt | None = None,
+    ) -> PooledEpisode:
+        """Takes back an episode of an earlier run, with the worker and the number of the slot that it had."""
+        episode = self._open(bundle, episode_id, job, task, now)
+        if attempt:
+            self._replace_earlier(episode, attempt)
         if placed is None:
             self._enqueue(episode, now)
             bundle.idle.start(episode, now)
         else:
-            episode.queued_at = now
-            episode.slot = slot = self._occupy(*placed, task, now)
-            self._charge(slot, episode)
+            self._charge(self._occupy(*placed, task, now), episode)
         return episode
 
-    def attend(self, episode: Episode, now: float) -> None:
+    def attend(self, episode: PooledEpisode, now: float) -> None:
         """A caller waits for an episode that has no slot."""
-        if episode in episode.bundle.waiting:
-            episode.bundle.idle.stop(episode)
-            episode.bundle.queue.add(episode)
+        if self._line_up(episode):
             self.settle(now)
 
-    def set_aside(self, episode: Episode) -> None:
-        episode.bundle.queue.discard(episode)
+    def set_aside(self, episode: PooledEpisode) -> None:
+        if episode not in episode.bundle.isolated:  # others wait for its turn to pass
+            episode.bundle.queue.discard(episode)
 
-    def work(self, episode: Episode, now: float, *, scoring: bool = False) -> None:
+    def work(self, episode: PooledEpisode, now: float, *, scoring: bool = False) -> None:
         """A call or scoring begins, and the idle clock stops."""
         episode.bundle.idle.stop(episode)
         episode.bundle.busy.start(episode, now)
         if scoring and episode.slot:
             episode.slot.state = State.SCORING
 
-    def rest(self, episode: Episode, now: float) -> None:
+    def rest(self, episode: PooledEpisode, now: float) -> None:
         episode.bundle.busy.stop(episode)
         episode.bundle.idle.start(episode, now)
 
-    def end(self, episode: Episode, now: float) -> None:
+    def end(self, episode: PooledEpisode, now: float) -> None:
         self._end(episode)
         self.settle(now)
 
-    def requeue(self, episode: Episode, now: float, *, aside: bool = False) -> None:
+    def requeue(self, episode: PooledEpisode, now: float, *, isolate: bool = False) -> None:
         """The episode gives up its deployment, and waits for another in its old place."""
         self._detach(episode)
+        if isolate:
+            episode.bundle.isolated[episode] = None
         self._enqueue(episode, now)
-        if aside:
-            self.set_aside(episode)
         self.settle(now)
+
+    def acquit(self, episode: PooledEpisode, now: float) -> None:
+        """An isolated episode has done no harm, so the next has its turn."""
+        self._end_isolation(episode)
+        self.settle(now)
+
+    def mask_waiting(self, bundle: Bundle, failure: Failure) -> None:
+        for episode in list(bundle.waiting.since):
+            self._mask(episode, failure.kind, failure.reason)
+
+    def mask_all(self, bundle: Bundle, failure: Failure) -> None:
+        self.mask_waiting(bundle, failure)
+        for slot in bundle.slots():
+            if slot.episode:
+                self._mask(slot.episode, failure.kind, failure.reason)
 
     def warm(self, bundle: Bundle, tasks: Iterable[Task], now: float) -> None:
         for task in tasks:
@@ -182,7 +221,8 @@ class Pool:
 
     def refused(self, slot: Slot, now: float) -> None:
         """The source has no room. That is nobody's failure: the episode waits its turn."""
-        bundle, episode = slot.worker.bundle, slot.episode
+        bundle = slot.worker.bundle
+        episode = slot.episode
         bundle.ceiling.lower(bundle.held - bundle.closing - 1, now)
         if episode:
             self._detach(episode)
@@ -207,9 +247,8 @@ class Pool:
             limits = bundle.limits
             for episode in bundle.idle.expired(now, limits.idle_timeout):
                 if episode.slot:
-                    self._mask(
-                        episode, Kind.EXPIRED, f"no request came within idle-timeout ({limits.idle_timeout:g} s)."
-                    )
+                    reason = f"no request came within idle-timeout ({limits.idle_timeout:g} s)."
+                    self._mask(episode, Kind.EXPIRED, reason)
                 else:
                     bundle.idle.stop(episode)
                     self.set_aside(episode)
@@ -286,21 +325,57 @@ class Pool:
 
     # The bookkeeping of each transition
 
-    def _open(self, bundle: Bundle, episode_id: str, name: str, task: Task) -> Episode:
+    def _open(self, bundle: Bundle, episode_id: str, name: str, task: Task, now: float) -> PooledEpisode:
         if (lane := bundle.lanes.get(name)) is None:
             job = self._jobs.setdefault(name, Job(name, self.share(name)))
             job.lanes += 1
             lane = bundle.lanes[name] = Lane(job)
         lane.episodes += 1
         bundle.row_bytes += len(task.row)
-        return Episode(episode_id, bundle, lane, task, next(self._numbers))
+        return PooledEpisode(episode_id, bundle, lane, task, rank=next(self._numbers), queued_at=now)
 
-    def _enqueue(self, episode: Episode, now: float) -> None:
+    def _replace_earlier(self, episode: PooledEpisode, attempt: Attempt) -> bool:
+        """Returns whether an earlier attempt was still open."""
+        episode.attempt = attempt
+        earlier = self._attempts.add(episode, attempt)
+        for replaced in earlier:
+            self._mask(replaced, Kind.CLOSED, _RETRIED)
+            episode.rank = min(episode.rank, replaced.rank)
+        return bool(earlier)
+
+    def _take_spare_or_queue(self, episode: PooledEpisode, now: float) -> None:
+        warmth = self.bundles[episode.bundle]
+        job = episode.lane.job
+        if job.held < job.share.cap and (spare := warmth.spares.take(episode.task)):
+            self._grant(episode, spare, now)
+        else:
+            warmth.wishes.take(episode.task)  # it is too late to be ahead of this one
+            self._enqueue(episode, now)
+
+    def _enqueue(self, episode: PooledEpisode, now: float) -> None:
         episode.queued_at = now
         episode.bundle.waiting.start(episode, now)
-        episode.bundle.queue.add(episode)
+        self._line_up(episode)
 
-    def _admit(self, episode: Episode) -> None:
+    def _line_up(self, episode: PooledEpisode) -> bool:
+        """Returns whether the episode is in line: it may have a slot, or be isolated behind another."""
+        bundle = episode.bundle
+        if episode not in bundle.waiting:
+            return False
+        if episode in bundle.isolated and episode is not next(iter(bundle.isolated)):
+            return False
+        bundle.idle.stop(episode)
+        bundle.queue.add(episode)
+        return True
+
+    def _end_isolation(self, episode: PooledEpisode) -> None:
+        isolated = episode.bundle.isolated
+        if episode in isolated:
+            del isolated[episode]
+            if isolated:
+                self._line_up(next(iter(isolated)))
+
+    def _admit(self, episode: PooledEpisode) -> None:
         if episode.bundle.unanswered.stop(episode):
             self.effects.append(Admit(episode))
 
@@ -312,26 +387,27 @@ class Pool:
         worker.bundle.deploying.start(slot, now)
         return slot
 
-    def _charge(self, slot: Slot, episode: Episode) -> None:
-        slot.episode, slot.lane = episode, episode.lane
+    def _charge(self, slot: Slot, episode: PooledEpisode) -> None:
+        episode.slot = slot
+        slot.episode = episode
+        slot.lane = episode.lane
         episode.lane.held += 1
         episode.lane.job.held += 1
 
-    def _grant(self, episode: Episode, slot: Slot, now: float) -> None:
+    def _grant(self, episode: PooledEpisode, slot: Slot, now: float) -> None:
         self._admit(episode)
         self._detach(episode)
-        episode.slot = slot
         self._charge(slot, episode)
         self.effects.append(Grant(episode, slot))
         if slot.state is State.WARM:
             self._activate(episode, slot, now)
 
-    def _activate(self, episode: Episode, slot: Slot, now: float) -> None:
+    def _activate(self, episode: PooledEpisode, slot: Slot, now: float) -> None:
         slot.state = State.ACTIVE
         episode.bundle.idle.start(episode, now)
-        self.effects.append(Activate(episode))
+        self.effects.append(Activate(episode, slot))
 
-    def _detach(self, episode: Episode) -> None:
+    def _detach(self, episode: PooledEpisode) -> None:
         bundle = episode.bundle
         bundle.queue.discard(episode)
         for clock in (bundle.waiting, bundle.unanswered, bundle.busy, bundle.idle):
@@ -340,14 +416,17 @@ class Pool:
             episode.slot = slot.episode = None
             self._tear_down(slot)
 
-    def _mask(self, episode: Episode, kind: str, reason: str) -> None:
+    def _mask(self, episode: PooledEpisode, kind: str, reason: str) -> None:
         self.effects.append(Mask(episode, Failure(kind, reason)))
         self._end(episode)
 
-    def _end(self, episode: Episode) -> None:
+    def _end(self, episode: PooledEpisode) -> None:
         if not episode.ended:
             episode.ended = True
             self._detach(episode)
+            self._end_isolation(episode)
+            if episode.attempt:
+                self._attempts.discard(episode, episode.attempt)
             episode.bundle.row_bytes -= len(episode.task.row)
             episode.lane.episodes -= 1
             self._forget_if_empty(episode.bundle, episode.lane)

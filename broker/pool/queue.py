@@ -4,15 +4,10 @@ The next slot goes to the job that is furthest below its share of the slots in u
 owed beyond that is carried forward as credit: weights of 3 to 1 then hold even with a single slot.
 """
 
-from __future__ import annotations
-
 import heapq
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from broker.pool.state import Episode
+from typing import Generic, Protocol, TypeVar
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +33,10 @@ class Lane:
     held: int = 0
     episodes: int = 0
     """Open episodes, wherever they are."""
-    in_line: dict[int, Episode] = field(default_factory=dict)
-    """By ticket."""
-    tickets: list[int] = field(default_factory=list)
-    """A heap, so that an episode that comes back keeps its place. Tickets no longer in line are skipped."""
+    in_line: set[int] = field(default_factory=set)
+    """The ranks of its episodes that wait for a slot."""
+    ranks: list[int] = field(default_factory=list)
+    """A heap, so that an episode that comes back keeps its place. Ranks no longer in line are skipped."""
     credit: float = 0.0
     served: bool = False
 
@@ -50,23 +45,34 @@ class Lane:
         return max(0, min(len(self.in_line), self.job.share.cap - self.job.held))
 
 
-class FairQueue:
+class Queued(Protocol):
+    lane: Lane
+    rank: int
+
+
+Item = TypeVar("Item", bound=Queued)
+
+
+class FairQueue(Generic[Item]):
     def __init__(self) -> None:
         self._lanes: dict[Lane, None] = {}
+        self._by_rank: dict[int, Item] = {}
 
-    def add(self, episode: Episode) -> None:
-        lane = episode.lane
-        if episode.ticket not in lane.in_line:
-            lane.in_line[episode.ticket] = episode
-            heapq.heappush(lane.tickets, episode.ticket)
-            self._lanes[lane] = None
+    def add(self, item: Item) -> None:
+        if item.rank not in self._by_rank:
+            self._by_rank[item.rank] = item
+            item.lane.in_line.add(item.rank)
+            heapq.heappush(item.lane.ranks, item.rank)
+            self._lanes[item.lane] = None
 
-    def discard(self, episode: Episode) -> None:
-        lane = episode.lane
-        if lane.in_line.pop(episode.ticket, None) is None:
+    def discard(self, item: Item) -> None:
+        if self._by_rank.get(item.rank) is not item:  # a retry may have taken its rank
             return
-        if len(lane.tickets) > 2 * len(lane.in_line):
-            lane.tickets = sorted(lane.in_line)
+        del self._by_rank[item.rank]
+        lane = item.lane
+        lane.in_line.remove(item.rank)
+        if len(lane.ranks) > 2 * len(lane.in_line):
+            lane.ranks = sorted(lane.in_line)
         if not lane.in_line:
             del self._lanes[lane]
 
@@ -74,13 +80,14 @@ class FairQueue:
         """The jobs that have an episode in line and may take another slot."""
         return [lane for lane in self._lanes if lane.job.held < lane.job.share.cap]
 
-    def take(self, contenders: list[Lane]) -> Episode:
+    def take(self, contenders: list[Lane]) -> Item:
         lane = contenders[0] if len(contenders) == 1 else _choose(contenders)
         lane.served = True
-        while (episode := lane.in_line.get(heapq.heappop(lane.tickets))) is None:
-            pass
-        self.discard(episode)
-        return episode
+        while lane.ranks[0] not in lane.in_line:
+            heapq.heappop(lane.ranks)
+        item = self._by_rank[heapq.heappop(lane.ranks)]
+        self.discard(item)
+        return item
 
 
 def _choose(lanes: list[Lane]) -> Lane:

@@ -1,20 +1,22 @@
-"""What the pool keeps track of, and the effects that it asks for."""
+"""What the pool keeps track of. Others may read these records, and only the pool changes them."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import NamedTuple
 
-from broker.episodes import Failure, Task
+from broker.episodes import Attempt, Task
 from broker.pool.backoff import Breaker, Ceiling
 from broker.pool.clock import Clock
 from broker.pool.queue import FairQueue, Lane
 
 
 class State(StrEnum):
+    """Of a slot."""
+
     STARTING = auto()
     WARM = auto()
     ACTIVE = auto()
@@ -38,15 +40,23 @@ class Limits:
 
 
 @dataclass(eq=False, slots=True)
-class Episode:
+class PooledEpisode:
+    """An episode as the pool knows it: a claim on a slot."""
+
     id: str
     bundle: Bundle
     lane: Lane
     task: Task
-    ticket: int
-    queued_at: float = 0.0
+    rank: int
+    """Its place in its job's queue. The lowest goes first."""
+    queued_at: float
+    attempt: Attempt | None = None
     slot: Slot | None = None
     ended: bool = False
+
+    @property
+    def job(self) -> str:
+        return self.lane.job.name
 
 
 @dataclass(eq=False, slots=True)
@@ -57,7 +67,7 @@ class Slot:
     worker: Worker
     task: Task
     state: State = State.STARTING
-    episode: Episode | None = None
+    episode: PooledEpisode | None = None
     """None while it is a spare, which is a warm episode that nobody has claimed, and while it closes."""
     lane: Lane | None = None
 
@@ -83,7 +93,7 @@ class Bundle:
     limits: Limits
     workers: dict[str, Worker] = field(default_factory=dict)
     lanes: dict[str, Lane] = field(default_factory=dict)
-    queue: FairQueue = field(default_factory=FairQueue)
+    queue: FairQueue[PooledEpisode] = field(default_factory=FairQueue)
     breaker: Breaker = field(default_factory=Breaker)
     ceiling: Ceiling = field(default_factory=Ceiling)
     held: int = 0
@@ -91,17 +101,20 @@ class Bundle:
     row_bytes: int = 0
     deploys: Counter[str] = field(default_factory=Counter)
     """In progress, by host."""
-    waiting: Clock[Episode] = field(default_factory=Clock)
+    waiting: Clock[PooledEpisode] = field(default_factory=Clock)
     """Every episode without a slot, in line or set aside."""
-    unanswered: Clock[Episode] = field(default_factory=Clock)
+    unanswered: Clock[PooledEpisode] = field(default_factory=Clock)
     """Those of them whose seed is held back."""
+    isolated: dict[PooledEpisode, None] = field(default_factory=dict)
+    """Episodes that may have killed a worker, in the order in which they take their turns."""
     deploying: Clock[Slot] = field(default_factory=Clock)
-    busy: Clock[Episode] = field(default_factory=Clock)
-    idle: Clock[Episode] = field(default_factory=Clock)
+    busy: Clock[PooledEpisode] = field(default_factory=Clock)
+    idle: Clock[PooledEpisode] = field(default_factory=Clock)
 
     @property
     def capacity(self) -> int:
-        return int(min(self.limits.capacity, sum(w.size if w.usable else len(w.held) for w in self.workers.values())))
+        offered = sum(worker.size if worker.usable else len(worker.held) for worker in self.workers.values())
+        return int(min(self.limits.capacity, offered))
 
     @property
     def free(self) -> float:
@@ -109,53 +122,20 @@ class Bundle:
 
     def place(self, now: float) -> Worker | None:
         """The least loaded worker that may start a deploy now."""
-        limits = self.limits
-        if self.held >= min(limits.capacity, self.ceiling.slots) or (self.deploying and self.breaker.is_probing(now)):
+        if self.held >= min(self.limits.capacity, self.ceiling.slots):
             return None
-        best, least = None, 1.0
+        if self.deploying and self.breaker.is_probing(now):
+            return None
+        best = None
+        least_load = 1.0
         for worker in self.workers.values():
             load = len(worker.held) / worker.size
-            if (
-                load < least
-                and worker.usable
-                and self.deploys[worker.host] < (limits.max_deploys or worker.max_deploys)
-            ):
-                best, least = worker, load
+            most_deploys = self.limits.max_deploys or worker.max_deploys
+            if load < least_load and worker.usable and self.deploys[worker.host] < most_deploys:
+                best = worker
+                least_load = load
         return best
 
-
-class Admit(NamedTuple):
-    """Answer the episode's seed."""
-
-    episode: Episode
-
-
-class Grant(NamedTuple):
-    """The episode has this slot, which may still be starting."""
-
-    episode: Episode
-    slot: Slot
-
-
-class Deploy(NamedTuple):
-    slot: Slot
-
-
-class Activate(NamedTuple):
-    """The episode can take calls."""
-
-    episode: Episode
-
-
-class Mask(NamedTuple):
-    """The pool has ended the episode."""
-
-    episode: Episode
-    failure: Failure
-
-
-class TearDown(NamedTuple):
-    slot: Slot
-
-
-Effect = Admit | Grant | Deploy | Activate | Mask | TearDown
+    def slots(self) -> Iterator[Slot]:
+        for worker in self.workers.values():
+            yield from worker.held.values()

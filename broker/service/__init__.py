@@ -1,1 +1,1 @@
-"""The gRPC server, which carries out the pool's decisions."""
+"""The I/O around `broker.core`: gRPC, signals, the clock, the state folder and the launchers."""

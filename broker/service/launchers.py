@@ -6,7 +6,7 @@ from typing import Any
 
 from broker.console.options import LogOptions
 from broker.service.access import Access
-from broker.service.roster import Roster
+from broker.service.launched_workers import LaunchedWorkers
 from broker.service.state_dir import StateDir
 from broker.settings import BrokerOptions, BundleTable
 from broker.wire.channel import Credentials
@@ -27,7 +27,7 @@ class Launchers:
         self._options = options
         self._state = state
         self._access = access
-        self._survivors: dict[Roster, list[Scratch]] = {}
+        self._survivors: dict[LaunchedWorkers, list[Scratch]] = {}
         self._on_ray: dict[str, RayLauncher] = {}
         self._certificate: bytes | None = None
         if options.ray:
@@ -40,35 +40,38 @@ class Launchers:
             for table in bundles.values():
                 Needs.of(table)
 
-    async def take_over(self, rosters: dict[str, Roster]) -> None:
-        self.check({name: roster.table for name, roster in rosters.items()})
-        for each in rosters.values():
-            for worker_id in [worker_id for worker_id in each.members if worker_id.startswith(ID_PREFIX)]:
-                each.exited(worker_id, "ended with the broker that launched it")
+    async def take_over(self, bundles: dict[str, LaunchedWorkers]) -> None:
+        self.check({name: workers.table for name, workers in bundles.items()})
+        for workers in bundles.values():
+            for worker_id in workers.ids():
+                if worker_id.startswith(ID_PREFIX):
+                    workers.exited(worker_id, "ended with the broker that launched it")
         for scratch in Scratch.all_in(self._state.workers):
             owner = scratch.owner()
-            if owner and (roster := rosters.get(owner[1])) and not self._options.ray:
-                self._survivors.setdefault(roster, []).append(scratch)
-                roster.enrol(scratch.worker_id, self._options.worker_timeout).ours = True
+            heirs = bundles.get(owner[1]) if owner and not self._options.ray else None
+            if heirs:
+                self._survivors.setdefault(heirs, []).append(scratch)
+                heirs.adopt(scratch.worker_id)
             else:
                 await asyncio.to_thread(scratch.reap)
-                for roster in rosters.values():
-                    roster.exited(scratch.worker_id, "ended while the broker was away")
+                for workers in bundles.values():
+                    workers.exited(scratch.worker_id, "ended while the broker was away")
 
-    async def launch(self, roster: Roster) -> Coroutine[Any, Any, None]:
+    async def launch(self, workers: LaunchedWorkers) -> Coroutine[Any, Any, None]:
         """Returns what keeps the bundle's workers running until it closes."""
         options = self._options
         if options.ray:
             credentials = Credentials(self._access.worker_token, self._certificate)
             template = Assignment("", "", options.broker_timeout, credentials)
-            launcher = self._on_ray[roster.name] = RayLauncher(roster, options, self.port, template)
-            return launcher.run()
+            self._on_ray[workers.name] = RayLauncher(workers, options, self.port, template)
+            return self._on_ray[workers.name].run()
         logs = LogOptions(log_level=options.log_level, log_json=options.log_json)
         template = Assignment("", self._state.socket, options.broker_timeout, Credentials(self._access.worker_token))
-        return LocalLauncher(roster, self._state.workers, template, logs, self._survivors.pop(roster, [])).run()
+        return LocalLauncher(workers, self._state.workers, template, logs, self._survivors.pop(workers, [])).run()
 
-    def has_started(self, roster: Roster) -> bool:
+    def has_started(self, workers: LaunchedWorkers) -> bool:
         """Raises `BrokerError` if the bundle's launcher has given up."""
         if self._options.ray:
-            return self._on_ray[roster.name].has_started()
-        return sum(roster.health(worker) is Health.READY for worker in roster.members) >= roster.table.workers
+            return self._on_ray[workers.name].has_started()
+        ready = sum(workers.health(worker_id) is Health.READY for worker_id in workers.ids())
+        return ready >= workers.table.workers

@@ -84,7 +84,7 @@ async def serve(settings: Settings, reread: Callable[[], Settings], announce: Ca
         hangups = asyncio.Event()
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGINT, broker.drain, 0)
-        loop.add_signal_handler(signal.SIGTERM, lambda: broker.drain(0 if broker.clients.draining else None))
+        loop.add_signal_handler(signal.SIGTERM, lambda: broker.drain(0 if broker.core.draining else None))
         loop.add_signal_handler(signal.SIGHUP, hangups.set)
         reloads = asyncio.create_task(_reload_on(hangups, broker))
         stack.callback(reloads.cancel)

@@ -40,6 +40,10 @@ def encode_reference(task: Task) -> pb.Task:
     return pb.Task(split=valid(task.split), index=task.index, task_id=valid(task.task_id), row=task.row)
 
 
+def decode_reference(task: pb.Task) -> Task:
+    return Task(task.split, task.index, task.task_id, row=task.row)
+
+
 def decode_task(task: pb.Task) -> Task:
     return Task(
         task.split, task.index, task.task_id, task.prompt, task.system_prompt, task.toolset, task.turns, task.row
@@ -70,6 +74,17 @@ def encode_attempt(attempt: Attempt | None) -> pb.Attempt | None:
     if attempt is None:
         return None
     return pb.Attempt(group=valid(attempt.group), sibling=attempt.sibling, number=attempt.number)
+
+
+def decode_attempt(seed: pb.Seed) -> Attempt | None:
+    if not seed.HasField("attempt"):
+        return None
+    return Attempt(seed.attempt.group, seed.attempt.sibling, seed.attempt.number)
+
+
+def masked(failure: Failure, components: Iterable[str] = ()) -> pb.Verdict:
+    """NeMo RL cannot join a group whose rewards have no components to one whose rewards do, so their names stay."""
+    return pb.Verdict(failure=encode_failure(failure), components=dict.fromkeys(components, 0.0))
 
 
 def encode_failure(failure: Failure) -> pb.Failure:

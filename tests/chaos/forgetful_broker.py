@@ -1,7 +1,7 @@
 """`episode-broker` with de-duplication switched off, to show that the chaos run would notice."""
 
 from broker.cli.main import main
-from broker.service.calls import CallLog
+from broker.play.calls import CallLog
 
 if __name__ == "__main__":
     CallLog.original_of = lambda *_, **__: None

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from broker.core.results import MAX_JOBS, Results
 from broker.episodes import Kind
 from broker.monitor import metrics
-from broker.service.ledger import MAX_JOBS, Ledger, no_time
 from broker.wire import broker_pb2 as pb
 from tests import counting
 from tests.monitor.watching import Scrape, broker_with_page, scrape
@@ -76,12 +76,12 @@ async def test_the_metrics_agree_with_a_known_run_and_the_dashboard_uses_no_othe
 
 
 def test_users_cannot_add_series_without_bound_or_crowd_out_our_own_kinds():
-    ledger = Ledger()
+    results = Results()
     for number in range(1000):
-        ledger.add(f"job-{number}", pb.Verdict(failure=pb.Failure(kind=f'"\n{number}' * 500)), no_time())
-    ledger.add("job-0", pb.Verdict(failure=pb.Failure(kind=Kind.LOST)), no_time())
-    jobs = [pb.JobStatus(name=name, usage=tally.usage()) for name, tally in ledger.jobs.items()]
-    bundle = pb.BundleStatus(name='a "b"\\\n', usage=ledger.total.usage(), jobs=jobs)
+        results.add(f"job-{number}", pb.Verdict(failure=pb.Failure(kind=f'"\n{number}' * 500)), now=0)
+    results.add("job-0", pb.Verdict(failure=pb.Failure(kind=Kind.LOST)), now=0)
+    jobs = [pb.JobStatus(name=name, usage=tally.usage()) for name, tally in results.jobs.items()]
+    bundle = pb.BundleStatus(name='a "b"\\\n', usage=results.total.usage(), jobs=jobs)
     scraped = Scrape(metrics.render(pb.StatusResponse(bundles=[bundle])).decode())
     assert scraped.values_of("bundle") == {bundle.name}
     assert len(scraped.values_of("job_name")) == MAX_JOBS

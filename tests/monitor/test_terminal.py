@@ -13,8 +13,8 @@ from broker.console.text import printable
 from broker.monitor.terminal import draw
 from broker.monitor.view import PHASES, STATES, view_of
 from broker.monitor.wording import duration, percent
+from broker.play.phases import Phase
 from broker.pool.state import State
-from broker.service.ledger import Phase
 from broker.wire import broker_pb2 as pb
 from tests.monitor.watching import ESCAPES, break_an_episode, config_for
 from tests.stack import BIN, status, until

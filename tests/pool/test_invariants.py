@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from broker.episodes import Failure, Kind, Task
+from broker.pool.effects import Admit, Deploy, Grant, Mask, TearDown
 from broker.pool.pool import Pool
 from broker.pool.queue import Share
-from broker.pool.state import Admit, Deploy, Grant, Limits, Mask, State, TearDown
+from broker.pool.state import Limits, State
 
 CAPS = {"a": math.inf, "b": math.inf, "capped": 2}
 picks, tasks = st.integers(0, 50), st.builds(Task, st.just("all"), st.integers(0, 3))

@@ -7,9 +7,10 @@ import pytest
 
 from broker.episodes import Failure, Kind, Task
 from broker.pool import pool as pool_module
+from broker.pool.effects import Admit, Deploy, Mask, TearDown
 from broker.pool.pool import Pool
 from broker.pool.queue import Share
-from broker.pool.state import Admit, Deploy, Limits, Mask, State, TearDown
+from broker.pool.state import Limits, State
 
 LIMITS = Limits(
     capacity=math.inf,

@@ -1,12 +1,12 @@
 """What has become of a bundle's episodes, in all and by job, in bounded memory."""
 
-import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from enum import IntEnum
 
 from broker.episodes import MAX_NAME_LENGTH, Kind
 from broker.monitor.advice import Limit
+from broker.play.phases import by_phase, no_time
+from broker.play.play import Play
 from broker.wire import broker_pb2 as pb
 
 MAX_JOBS = 64
@@ -18,24 +18,6 @@ _RECENT_QUEUEING = 10.0
 """Seconds with a queue over which its causes are weighed."""
 
 
-class Phase(IntEnum):
-    """Where an episode's time goes."""
-
-    QUEUE = 0
-    DEPLOY = 1
-    TOOLS = 2
-    SCORING = 3
-    MODEL = 4
-
-
-def by_phase(seconds: list[float]) -> dict[str, float]:
-    return {phase.name.lower(): seconds[phase] for phase in Phase}
-
-
-def no_time() -> list[float]:
-    return [0.0] * len(Phase)
-
-
 @dataclass(slots=True)
 class Tally:
     scored: int = 0
@@ -43,17 +25,19 @@ class Tally:
     calls: int = 0
     replays: int = 0
     masked: dict[str, tuple[int, str]] = field(default_factory=dict)
+    """How many, and the latest reason, by kind."""
     seconds: list[float] = field(default_factory=no_time)
     recent: list[float] = field(default_factory=no_time)
     timed: int = 0
     timed_at: float = 0.0
 
-    def add(self, verdict: pb.Verdict, spent: list[float], calls: int, replays: int) -> None:
+    def add(self, verdict: pb.Verdict, spent: list[float], calls: int, replays: int, now: float) -> None:
         self.calls += calls
         self.replays += replays
         if verdict.HasField("failure"):
             kind = self._bounded(verdict.failure.kind[:MAX_NAME_LENGTH])
-            self.masked[kind] = self.masked.get(kind, (0, ""))[0] + 1, verdict.failure.reason
+            count, _ = self.masked.get(kind, (0, ""))
+            self.masked[kind] = count + 1, verdict.failure.reason
         else:
             self.scored += 1
             self.reward += verdict.reward / self.scored - self.reward / self.scored  # which cannot overflow
@@ -61,7 +45,8 @@ class Tally:
             self.seconds[phase] += seconds
         # A row that was refused took no time, and an expired episode's wait was not the model's.
         if any(spent) and verdict.failure.kind != Kind.EXPIRED:
-            self.timed, self.timed_at = min(self.timed + 1, _RECENT_EPISODES), time.monotonic()
+            self.timed = min(self.timed + 1, _RECENT_EPISODES)
+            self.timed_at = now
             for phase, seconds in enumerate(spent):
                 self.recent[phase] += (seconds - self.recent[phase]) / self.timed
 
@@ -85,7 +70,7 @@ class Tally:
         )
 
 
-class Ledger:
+class Results:
     def __init__(self) -> None:
         self.total = Tally()
         self.jobs: OrderedDict[str, Tally] = OrderedDict()
@@ -101,11 +86,15 @@ class Ledger:
             self._limits[earlier] /= 1 + elapsed / _RECENT_QUEUEING
         self._limits[limit] = self._limits.get(limit, 0) + elapsed
 
-    def add(self, job: str, verdict: pb.Verdict, spent: list[float], calls: int = 0, replays: int = 0) -> None:
+    def add(self, job: str, verdict: pb.Verdict, now: float, play: Play | None = None) -> None:
+        """There is no play for a seed that was masked at once."""
+        spent = play.stopwatch.read(now) if play else no_time()
+        calls = len(play.calls.records) if play else 0
+        replays = play.replays if play else 0
         if job not in self.jobs:
             self.jobs[job] = Tally()
             if len(self.jobs) > MAX_JOBS:
                 self.jobs.popitem(last=False)
         self.jobs.move_to_end(job)
         for tally in (self.total, self.jobs[job]):
-            tally.add(verdict, spent, calls, replays)
+            tally.add(verdict, spent, calls, replays, now)

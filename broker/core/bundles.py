@@ -1,0 +1,93 @@
+"""The bundles that the broker serves: each one's settings, catalog and results."""
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Iterable
+
+from broker.core.results import Results
+from broker.episodes import MAX_NAME_LENGTH, BrokerError, TaskIndex, choose_bundle
+from broker.pool.pool import Pool
+from broker.pool.state import Limits
+from broker.settings import DEFAULT_SLOTS, BundleTable
+from broker.sources.reward import Reward
+from broker.wire import broker_pb2 as pb
+from broker.wire import codec
+
+MAX_COMPONENTS = 64
+
+
+class Served:
+    def __init__(self, name: str, table: BundleTable, digest: str, pool: Pool) -> None:
+        self.name = name
+        self.table = table
+        self.fingerprint = hashlib.sha256(repr((table.source, table.reward, digest)).encode()).hexdigest()[:16]
+        self.pooled = pool.add_bundle(name, _limits(table))
+        self.results = Results()
+        self.index: TaskIndex | None = None
+        """None until the first worker is ready."""
+        self.components: list[str] = []
+        """The names of its rewards' components, from `--reward`, the catalog and the verdicts so far."""
+        self.retiring = False
+        self._pool = pool
+        self._digest = digest
+        self._catalog_digest = ""
+        with contextlib.suppress(BrokerError):  # not every source reads it so, and one that does says what is wrong
+            reward = Reward.parse(table.reward)
+            self.learn_components(reward.weights if reward.weighted else ())
+
+    @property
+    def replay_attempts(self) -> int:
+        return self.table.replay_attempts
+
+    @property
+    def any_tool(self) -> bool:
+        return self.index is not None and self.index.catalog.any_tool
+
+    @property
+    def wants_whole(self) -> bool:
+        return self.index is None or self.index.catalog.whole_rows
+
+    def configure(self, table: BundleTable) -> None:
+        self.table = table
+        self.retiring = False
+        self._pool.set_limits(self.pooled, _limits(table))
+
+    def retire(self) -> None:
+        """It takes no new episodes, and goes when its own have ended."""
+        self.retiring = True
+
+    def accept_copy(self, ready: pb.Ready) -> TaskIndex | None:
+        """The bundle's tasks, unless this worker's copy differs from ours. The first worker's catalog becomes ours."""
+        if self._digest not in ("", ready.digest):
+            return None
+        if self.index is None:
+            self.index = TaskIndex(codec.decode_catalog(ready.catalog))
+            self._digest = ready.digest
+            self._catalog_digest = ready.catalog_digest
+            self.learn_components(self.index.catalog.components)
+        return self.index if ready.catalog_digest == self._catalog_digest else None
+
+    def learn_components(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.components and len(self.components) < MAX_COMPONENTS and len(name) <= MAX_NAME_LENGTH:
+                self.components.append(name)
+
+
+class Bundles(dict[str, Served]):
+    def named(self, name: str) -> Served:
+        return self[choose_bundle(name, self)]
+
+
+def _limits(table: BundleTable) -> Limits:
+    return Limits(
+        capacity=table.capacity or math.inf,
+        slots=table.capacity or DEFAULT_SLOTS,
+        max_queue=table.max_queue,
+        queue_timeout=table.queue_timeout,
+        deploy_timeout=table.deploy_timeout,
+        call_timeout=table.call_timeout,
+        idle_timeout=table.idle_timeout,
+        warm_timeout=table.warm_timeout,
+        max_deploys=table.max_deploys,
+    )

@@ -1,0 +1,45 @@
+"""One client's stream, and the requests on it that await a reply."""
+
+from broker.core.ports import StreamPort
+from broker.play.requests import Request
+from broker.wire import broker_pb2 as pb
+from broker.wire.stream import MAX_HEARTBEAT
+
+_MIN_HEARTBEAT = 0.01
+
+
+class ClientStream:
+    def __init__(self, port: StreamPort[pb.Reply], now: float) -> None:
+        self.port = port
+        self.since = now
+        self.client = ""
+        """Empty until its hello."""
+        self.number = 0
+        """Among its client's streams."""
+        self.waiting: dict[int, tuple[str, Request]] = {}
+        """Each request with its episode's id, by the request's."""
+        self._max_held = 0
+        self._without_slot: set[int] = set()
+        """The requests that count against `max_held`."""
+
+    def greet(self, hello: pb.Hello) -> None:
+        self.client = hello.client
+        self.number = hello.stream
+        self._max_held = hello.max_held
+        self.port.set_heartbeat(max(_MIN_HEARTBEAT, min(MAX_HEARTBEAT, hello.heartbeat or MAX_HEARTBEAT)))
+
+    def take(self, episode_id: str, request: Request, *, needs_slot: bool) -> bool:
+        """Returns False for a request past `max_held`. Only one whose caller will resend it is ever refused."""
+        if needs_slot and request.resends and self._max_held:
+            if len(self._without_slot) >= self._max_held:
+                return False
+            self._without_slot.add(request.id)
+        self.waiting[request.id] = episode_id, request
+        return True
+
+    def note_slot(self, request: Request) -> None:
+        self._without_slot.discard(request.id)
+
+    def forget(self, request: Request) -> None:
+        self._without_slot.discard(request.id)
+        del self.waiting[request.id]

@@ -1,0 +1,196 @@
+"""Everything that can happen to the broker. Each method that takes the time is one event of the loop in `loop.py`.
+
+`broker.service` calls these for gRPC, the clock and the launchers. The simulation in the tests calls the same ones.
+"""
+
+import math
+from collections.abc import Iterable
+
+from broker.core.bundles import Bundles, Served
+from broker.core.client_stream import ClientStream
+from broker.core.clients import Clients
+from broker.core.loop import EffectLoop
+from broker.core.ports import JournalPort
+from broker.core.recovery import LastRun, recover
+from broker.core.status import note_limit, status_of
+from broker.core.workers import BundleWorkers, Member, WorkerPort
+from broker.episodes import MAX_NAME_LENGTH, BrokerError, Failure, Kind, TaskIndex
+from broker.pool.pool import MAX_WAITING, Pool
+from broker.pool.queue import Share
+from broker.settings import BundleTable, Settings
+from broker.wire import broker_pb2 as pb
+from broker.wire import codec
+
+
+class Core:
+    def __init__(self, journal: JournalPort, worker_timeout: float, epoch: int) -> None:
+        """Slots are numbered from `epoch`, which must be above every number that an earlier run has used."""
+        self.pool = Pool(epoch)
+        self.bundles = Bundles()
+        self.workers: dict[str, BundleWorkers] = {}
+        """By bundle."""
+        self._journal = journal
+        self._worker_timeout = worker_timeout
+        self._loop = EffectLoop(self.pool, journal)
+        self._clients = Clients(self._loop, self.bundles)
+        self._joined: dict[WorkerPort, tuple[BundleWorkers, Member]] = {}
+
+    @property
+    def draining(self) -> bool:
+        return self._clients.draining
+
+    @property
+    def open_episodes(self) -> int:
+        return len(self._loop.episodes)
+
+    def status(self, now: float) -> pb.StatusResponse:
+        bundles = self.workers.values()
+        return status_of(self._loop, bundles, now, draining=self.draining, journal_error=self._journal.error)
+
+    def tasks_of(self, bundle: str) -> tuple[Served, TaskIndex]:
+        served = self.bundles.named(bundle)
+        if served.index is None:
+            raise BrokerError(
+                f'bundle "{served.name}" has no worker yet, so its tasks are not known. Start one, or wait.'
+            )
+        return served, served.index
+
+    # Settings
+
+    def add_bundle(self, name: str, table: BundleTable, digest: str) -> BundleWorkers:
+        self.bundles[name] = Served(name, table, digest, self.pool)
+        self.workers[name] = BundleWorkers(self.bundles[name], self._loop, self._worker_timeout)
+        return self.workers[name]
+
+    def configure(self, settings: Settings) -> None:
+        """A bundle that the settings lack retires. New limits take hold at the next tick."""
+        options = settings.options
+        shares = {name: Share(job.weight, job.cap or math.inf) for name, job in options.jobs.items()}
+        self.pool.configure(options.total_capacity or math.inf, shares)
+        for name, served in self.bundles.items():
+            if name in settings.bundles:
+                served.configure(settings.bundles[name])
+            else:
+                served.retire()
+
+    def abort_bundles(self, names: Iterable[str], now: float) -> None:
+        """They were added, and could not start."""
+        with self._loop.event(now):
+            for name in names:
+                served = self.bundles[name]
+                served.retire()
+                self.pool.mask_all(served.pooled, Failure(Kind.DEPLOY_FAILED, "its bundle failed to start."))
+        self._drop_retired(now)
+
+    def recover(self, last_run: LastRun, now: float) -> None:
+        with self._loop.event(now):
+            recover(self._loop, self.workers, last_run)
+
+    # Clients
+
+    def client_sent(self, stream: ClientStream, frame: pb.Request, now: float) -> None:
+        with self._loop.event(now):
+            self._clients.receive(stream, frame)
+
+    def client_left(self, stream: ClientStream, now: float) -> None:
+        with self._loop.event(now):
+            self._clients.hang_up(stream)
+
+    def warm(self, request: pb.WarmRequest, now: float) -> int:
+        """Returns how many episodes will be deployed."""
+        served, index = self.tasks_of(request.bundle)
+        if index.catalog.whole_rows:
+            raise BrokerError(f'bundle "{served.name}" has no tasks of its own to warm: each row is its own task.')
+        if self.draining or served.retiring:
+            raise BrokerError(f'bundle "{served.name}" is shutting down.')
+        tasks = [index.find(codec.decode_task(task)) for task in request.tasks]
+        if request.split:
+            tasks += index.split(request.split)
+        episodes = len(tasks) * request.copies
+        if episodes + len(self.pool.bundles[served.pooled].wishes) > MAX_WAITING:
+            raise BrokerError(f"at most {MAX_WAITING} warm episodes can wait. Ask for fewer.")
+        with self._loop.event(now):
+            self.pool.warm(served.pooled, (task for task in tasks for _ in range(request.copies)), now)
+        return episodes
+
+    # Workers
+
+    def worker_sent(self, port: WorkerPort, report: pb.Report, now: float) -> None:
+        with self._loop.event(now):
+            if port in self._joined:
+                workers, member = self._joined[port]
+                workers.receive(member, port, report)
+            else:
+                self._join(port, report.join)
+
+    def worker_left(self, port: WorkerPort, now: float) -> None:
+        with self._loop.event(now):
+            if port in self._joined:
+                workers, member = self._joined.pop(port)
+                workers.hang_up(member, port)
+
+    def retire_worker(self, workers: BundleWorkers, worker_id: str, now: float) -> None:
+        with self._loop.event(now):
+            workers.retire(worker_id)
+
+    def worker_exited(self, workers: BundleWorkers, worker_id: str, cause: str, now: float) -> None:
+        with self._loop.event(now):
+            workers.exited(worker_id, cause)
+
+    def _join(self, port: WorkerPort, join: pb.Join) -> None:
+        try:
+            if not 0 < len(join.worker) <= MAX_NAME_LENGTH or len(join.host) > MAX_NAME_LENGTH:
+                raise BrokerError("a stream begins with a join that names its worker.")
+            workers = self.workers[self.bundles.named(join.bundle).name]
+        except BrokerError as error:
+            port.send(pb.Command(dismiss=str(error)))
+            port.finish()
+            return
+        if workers.closed:
+            port.cut("the broker is shutting down")
+        else:
+            self._joined[port] = workers, workers.join(port, join)
+
+    # The journal and the clock
+
+    def committed(self, now: float) -> None:
+        """More of the journal is safe."""
+        with self._loop.event(now):
+            self._loop.outbox.release()
+
+    def tick(self, elapsed: float, now: float) -> None:
+        with self._loop.event(now):
+            for workers in self.workers.values():
+                workers.tick(elapsed)
+        with self._loop.event(now):
+            for served in self.bundles.values():
+                note_limit(self.pool, served, elapsed)
+                if self.draining or served.retiring:
+                    self.pool.cool(served.pooled)
+            self.pool.tick(now)
+        self._drop_retired(now)
+
+    def _drop_retired(self, now: float) -> None:
+        for name, served in list(self.bundles.items()):
+            if served.retiring and not served.pooled.held and not served.pooled.lanes:
+                with self._loop.event(now):
+                    self.workers.pop(name).close()
+                del self.bundles[name]
+                self.pool.remove_bundle(served.pooled)
+
+    # Shutting down, in this order
+
+    def drain(self) -> None:
+        self._clients.drain()
+
+    def mask_all(self, now: float) -> None:
+        failure = Failure(Kind.SHUTDOWN, "the broker shut down before the episode finished.")
+        with self._loop.event(now):
+            for workers in self.workers.values():
+                self.pool.mask_all(workers.served.pooled, failure)
+                workers.give_up_absent()
+
+    def close(self, now: float) -> None:
+        with self._loop.event(now):
+            for workers in self.workers.values():
+                workers.close(only_ours=True)

@@ -1,0 +1,64 @@
+"""Takes back the episodes that the last run left open, in their old order and on their old workers."""
+
+import logging
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from broker.core.loop import EffectLoop
+from broker.core.workers import BundleWorkers
+from broker.episodes import Failure, Kind
+from broker.play.play import Play
+from broker.wire import broker_pb2 as pb
+from broker.wire import codec
+
+log = logging.getLogger(__name__)
+
+
+class LastRun(NamedTuple):
+    """What the journal holds of it. Times are Unix times, as the journal's are."""
+
+    open_episodes: Mapping[str, list[pb.Event]]
+    whole_since: float
+    """No entry since then can be missing."""
+    read_at: float
+
+
+def recover(loop: EffectLoop, bundles: Mapping[str, BundleWorkers], last_run: LastRun) -> None:
+    for episode_id, entries in last_run.open_episodes.items():
+        workers = bundles.get(entries[0].seeded.seed.bundle)
+        if failure := _obstacle(entries, workers, last_run):
+            loop.end_unopened(episode_id, codec.masked(failure, workers.served.components if workers else ()))
+        elif workers:
+            _restore(loop, workers, episode_id, entries)
+    if last_run.open_episodes:
+        log.info("took back %d of the %d episodes that were open", len(loop.episodes), len(last_run.open_episodes))
+
+
+def _obstacle(entries: list[pb.Event], workers: BundleWorkers | None, last_run: LastRun) -> Failure | None:
+    if workers is None or workers.served.fingerprint != entries[0].seeded.fingerprint:
+        return Failure(Kind.LOST, "the broker restarted without its bundle, or with another version of it.")
+    if entries[0].at < last_run.whole_since:
+        return Failure(Kind.LOST, "the broker's host or its journal failed, so some of its calls may be missing.")
+    table = workers.served.table
+    if last_run.read_at - entries[-1].at > table.queue_timeout + table.idle_timeout:
+        return Failure(Kind.EXPIRED, "it was left open by a broker that ended long ago.")
+    return None
+
+
+def _restore(loop: EffectLoop, workers: BundleWorkers, episode_id: str, entries: list[pb.Event]) -> None:
+    served = workers.served
+    seed = entries[0].seeded.seed
+    placed = _last_place(entries)
+    slot = (workers.enrol(placed.worker).worker, placed.slot) if placed else None
+    task = codec.decode_reference(seed.task)
+    pooled = loop.pool.restore(served.pooled, episode_id, seed.job, task, slot, loop.now, codec.decode_attempt(seed))
+    loop.open(served, pooled, Play.restored(entries, served, loop.clients, loop.now, placed=placed is not None))
+
+
+def _last_place(entries: list[pb.Event]) -> pb.Placed | None:
+    for entry in reversed(entries):
+        if entry.HasField("requeued"):
+            return None
+        if entry.HasField("placed"):
+            return entry.placed
+    return None

@@ -1,0 +1,215 @@
+"""One bundle's workers: who may join, who gets work, and when one is given up.
+
+A worker that falls silent gets no new episodes at once, and keeps those that it has until `worker-timeout`. One that
+comes back later than that is told to close them all, since they may be playing elsewhere by then.
+"""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from broker.core.bundles import Served
+from broker.core.loop import EffectLoop
+from broker.core.ports import StreamPort
+from broker.core.reports import SlotReports
+from broker.episodes import Failure, Kind
+from broker.pool.state import Worker
+from broker.wire import broker_pb2 as pb
+from broker.wire.stream import heartbeat_for
+from broker.workers.launcher import Health
+
+_DEPLOYS_PER_CORE = 2
+_MISSED_WHEN_SILENT = 3
+_FAILED_STARTS_TO_MASK = 3
+
+log = logging.getLogger(__name__)
+
+WorkerPort = StreamPort[pb.Command]
+
+
+@dataclass(eq=False)
+class Member:
+    worker: Worker
+    grace: float
+    """Seconds that it may yet stay without a stream."""
+    port: WorkerPort | None = None
+    pid: int = 0
+    ours: bool = False
+    """A launcher of this broker's looks after it."""
+    launched: bool = False
+    """Just started by a launcher of ours, so that its failure to get ready is the bundle's."""
+    was_ready: bool = False
+    leaving: bool = False
+
+
+class BundleWorkers:
+    def __init__(self, served: Served, loop: EffectLoop, timeout: float) -> None:
+        self.served = served
+        self.members: dict[str, Member] = {}
+        self.failed_starts = 0
+        """Workers in a row that ended before they were ready."""
+        self.start_failure = ""
+        self.closed = False
+        """The bundle needs no workers any more."""
+        self._loop = loop
+        self._pool = loop.pool
+        self._timeout = timeout
+        self._reports = SlotReports(served, loop)
+
+    def health(self, worker_id: str) -> Health:
+        member = self.members.get(worker_id)
+        if member is None:
+            return Health.GONE
+        if member.leaving:
+            return Health.DRAINING
+        if member.worker.usable:
+            return Health.READY
+        return Health.SILENT if member.was_ready else Health.JOINING
+
+    # Coming
+
+    def enrol(self, worker_id: str, grace: float | None = None) -> Member:
+        """The worker is given up unless it has a stream within `grace`, by default `worker-timeout`."""
+        if worker_id not in self.members:
+            worker = self._pool.add_worker(self.served.pooled, worker_id)
+            self.members[worker_id] = Member(worker, self._timeout if grace is None else grace)
+        return self.members[worker_id]
+
+    def expect(self, worker_id: str, grace: float) -> None:
+        """A launcher has started this worker."""
+        member = self.enrol(worker_id, grace)
+        member.ours = True
+        member.launched = True
+
+    def adopt(self, worker_id: str) -> None:
+        """The broker's last run launched this worker."""
+        self.enrol(worker_id).ours = True
+
+    def join(self, port: WorkerPort, join: pb.Join) -> Member:
+        member = self.enrol(join.worker)
+        table = self.served.table
+        if earlier := member.port:
+            earlier.cut("the worker has dialled again")
+            self.hang_up(member, earlier)
+        member.port = port
+        member.pid = join.pid
+        self._pool.size_worker(member.worker, join.slots)
+        self._pool.move_worker(member.worker, join.host)
+        open_timeout = max(self._timeout, table.deploy_timeout)  # opening a source may block the worker's loop
+        self._be_patient(port, self._timeout if member.was_ready else open_timeout)
+        welcome = pb.Welcome(
+            bundle=self.served.name,
+            source=table.source,
+            sandbox=table.sandbox,
+            reward=table.reward,
+            heartbeat=port.heartbeat,
+            fenced=[slot for slot in join.held if slot not in member.worker.held],
+            wants_catalog=self.served.index is None,
+            open_timeout=open_timeout,
+        )
+        self._loop.outbox.send_last(port, pb.Command(welcome=welcome))  # fencing is a teardown like any other
+        return member
+
+    def receive(self, member: Member, port: WorkerPort, report: pb.Report) -> None:
+        if member.port is not port:
+            return
+        kind = report.WhichOneof("kind") or ""
+        if slot := member.worker.held.get(report.slot):
+            self._reports.receive(slot, report, kind)
+        elif kind == "ready":
+            self._ready(member, port, report.ready)
+        elif kind == "leave":
+            self.retire(member.worker.id)
+        elif kind == "broken":
+            self._lose(member, report.broken)
+
+    def _ready(self, member: Member, port: WorkerPort, ready: pb.Ready) -> None:
+        worker = member.worker
+        index = self.served.accept_copy(ready)
+        if index is None:
+            copy = f'the copy of bundle "{self.served.name}" on worker {worker.id} ({worker.host})'
+            fix = "Copy the bundle again, or restart the broker if it has changed."
+            self._lose(member, f"{copy} differs from the broker's, so it would score differently. {fix}")
+            return
+        self.failed_starts = 0
+        self.start_failure = ""
+        member.was_ready = True
+        self._be_patient(port, self._timeout)
+        self._pool.cap_deploys(worker, _DEPLOYS_PER_CORE * max(1, ready.cores) if index.catalog.heavy else math.inf)
+        self._pool.set_usable(worker, not member.leaving)
+        self._loop.connect_worker(worker, port)
+        self._pool.settle(self._loop.now)
+
+    def _be_patient(self, port: WorkerPort, seconds: float) -> None:
+        heartbeat = heartbeat_for(self._timeout)
+        port.set_heartbeat(heartbeat, math.ceil(seconds / heartbeat))
+
+    # Going
+
+    def hang_up(self, member: Member, port: WorkerPort) -> None:
+        if member.port is port:
+            member.port = None
+            member.grace = self._timeout - port.missed * port.heartbeat
+            self._pool.set_usable(member.worker, False)
+            self._loop.disconnect_worker(member.worker)
+
+    def retire(self, worker_id: str) -> None:
+        """Gives the worker no more episodes, and dismisses it when it has none."""
+        if member := self.members.get(worker_id):
+            member.leaving = True
+            self._pool.set_usable(member.worker, False)
+            for slot in list(member.worker.held.values()):
+                if slot.episode is None:
+                    self._pool.discard(slot, self._loop.now)
+
+    def exited(self, worker_id: str, cause: str) -> None:
+        if member := self.members.get(worker_id):
+            self._lose(member, f"it {cause}.")
+
+    def tick(self, elapsed: float) -> None:
+        """Time is counted and not read, so that our own pause is not held against a worker."""
+        for member in list(self.members.values()):
+            if member.leaving and not member.worker.held:
+                self._remove(member)
+            elif member.port is None:
+                member.grace -= elapsed
+                if member.grace <= 0:
+                    self._lose(member, f"it was silent for worker-timeout ({self._timeout:g} s).")
+            elif self._loop.is_connected(member.worker):
+                self._pool.set_usable(member.worker, member.port.missed < _MISSED_WHEN_SILENT and not member.leaving)
+        has_worker = any(member.was_ready for member in self.members.values())
+        if self.failed_starts >= _FAILED_STARTS_TO_MASK and not has_worker:
+            failure = Failure(Kind.DEPLOY_FAILED, f"no worker can start: {self.start_failure}")
+            self._pool.mask_waiting(self.served.pooled, failure)
+
+    def give_up_absent(self) -> None:
+        """At shutdown, so that nothing waits for a worker that may never answer."""
+        for member in list(self.members.values()):
+            if not self._loop.is_connected(member.worker):
+                self._remove(member)
+
+    def close(self, *, only_ours: bool = False) -> None:
+        """Dismisses the workers. With `only_ours`, hand-started ones are left to wait for the next broker."""
+        self.closed = True
+        for member in list(self.members.values()):
+            if member.ours or not only_ours:
+                self._remove(member)
+
+    def _lose(self, member: Member, cause: str) -> None:
+        was_starting = member.launched and not member.was_ready and not member.leaving
+        if was_starting:
+            self.failed_starts += 1
+            self.start_failure = cause.replace("it ", "its worker ", 1) if cause.startswith("it ") else cause
+        start_up_reports_it = was_starting and self.served.index is None
+        if not (start_up_reports_it or self.closed):
+            log.warning("lost a worker: %s", cause, extra={"worker": member.worker.id, "bundle": self.served.name})
+        self._remove(member, cause)
+
+    def _remove(self, member: Member, cause: str = "") -> None:
+        worker = member.worker
+        del self.members[worker.id]
+        if port := member.port:
+            port.send(pb.Command(dismiss=cause))
+            port.finish()
+            self.hang_up(member, port)
+        self._pool.lose_worker(worker, Failure(Kind.LOST, f"worker {worker.id} was lost: {cause}"))

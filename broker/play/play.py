@@ -1,0 +1,448 @@
+"""One episode's life, from its seed to its verdict: every state and transition, with no I/O and no clock.
+
+    SEEDING --admitted--> QUEUED --placed--> DEPLOYING --deployed--> RESTING <--> CALLING
+                            ^                    |                      |
+                            +---- turned_away ---+                      +-------> SCORING --scored--> ENDED
+                            +---- lost, with replay, from any state that has a slot
+
+Any state may also go to ENDED with a failure. Each public method is an event: it takes the time, and returns effects.
+
+1. Requests wait in an inbox and are taken one at a time, so a deployment has at most one command. Each gets one reply,
+   unless it is withdrawn.
+2. A call runs at most once on a deployment. A request that repeats a call gets the output that was kept; `calls.py`
+   has the rules for telling a resend from a new call.
+3. What must survive a crash is in the journal before anyone hears of it: the seed before its answer, the slot before
+   its first command, the verdict before its reply and the teardown and, with replay, each output before the model sees
+   it. Without replay, calls are journaled late, and a restarted broker learns the last ones from the worker.
+4. With replay, an episode that loses its deployment goes back to the queue, and the next deployment runs its calls
+   again before anything new. An output that differs from the one that the model saw masks the episode.
+5. A crash takes every episode on the worker with it, and any that was at work may be the cause. So an episode's last
+   attempt at one point is made in isolation. If it is lost at work again, the fault is its own.
+6. After a broken stream a worker may report a thing twice, or late. Such reports change nothing.
+7. Any other event that its state does not allow raises `Impossible`. Whoever sent it then masks this one episode.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+from enum import Enum, auto
+from typing import Concatenate, NamedTuple, ParamSpec, Protocol, Self
+
+from broker.episodes import EpisodeFailed, Failure, Kind, Output
+from broker.play.calls import CallLog, Connected, Record
+from broker.play.effects import (
+    Acquit,
+    Attend,
+    End,
+    Forget,
+    PlayEffect,
+    Repeat,
+    Requeue,
+    Respond,
+    Rest,
+    SetAside,
+    Work,
+    Write,
+)
+from broker.play.phases import Phase, Stopwatch
+from broker.play.requests import Call, Close, Request, Seed, Verify, reply_after_end
+from broker.play.tools import Names, Toolset, check_shown, shown_in, toolset
+from broker.wire import broker_pb2 as pb
+from broker.wire import codec
+
+MAX_INBOX = 256
+_REPLAYS_PER_ATTEMPT = 10
+"""Bounds an episode that kills its worker between calls, and so is never caught at work."""
+_KEY_REUSED = codec.encode_output(Output("This Idempotency-Key was used for another call.", is_error=True, status=422))
+
+
+class PlayState(Enum):
+    SEEDING = auto()
+    """Its seed has not been answered, so nobody knows of it."""
+    QUEUED = auto()
+    DEPLOYING = auto()
+    RESTING = auto()
+    """Deployed, and waiting for the model."""
+    CALLING = auto()
+    """The worker runs a call, for the first time or in a replay."""
+    SCORING = auto()
+    ENDED = auto()
+
+
+SEEDING, QUEUED, DEPLOYING, RESTING, CALLING, SCORING, ENDED = PlayState
+_WAITING = (SEEDING, QUEUED)
+_PLACED = (DEPLOYING, RESTING, CALLING, SCORING)
+_OPEN = (*_WAITING, *_PLACED)
+_PHASES = {
+    QUEUED: Phase.QUEUE,
+    DEPLOYING: Phase.DEPLOY,
+    RESTING: Phase.MODEL,
+    CALLING: Phase.TOOLS,
+    SCORING: Phase.SCORING,
+}
+
+
+class Impossible(Exception):
+    """An event that cannot happen in the episode's state."""
+
+
+class BundleFacts(Protocol):
+    """What a play reads of its bundle. Any of it may change while the play is open."""
+
+    @property
+    def replay_attempts(self) -> int: ...
+    @property
+    def any_tool(self) -> bool: ...
+    @property
+    def wants_whole(self) -> bool: ...
+    @property
+    def components(self) -> Collection[str]: ...
+
+
+class _Waiting(NamedTuple):
+    request: Request
+    parallel: bool
+    """It came while another was waiting."""
+
+
+Arguments = ParamSpec("Arguments")
+_Transition = Callable[Concatenate["Play", float, Arguments], None]
+Event = Callable[Concatenate["Play", float, Arguments], list[PlayEffect]]
+
+
+def _event(*states: PlayState) -> Callable[[_Transition[Arguments]], Event[Arguments]]:
+    """Makes a transition an event of these states. `EpisodeFailed` from within it masks the episode."""
+
+    def decorate(transition: _Transition[Arguments]) -> Event[Arguments]:
+        @functools.wraps(transition)
+        def event(play: "Play", now: float, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> list[PlayEffect]:
+            if play.state not in states:
+                raise Impossible(f'"{transition.__name__}" cannot happen while an episode is {play.state.name}')
+            try:
+                transition(play, now, *args, **kwargs)
+            except EpisodeFailed as failed:
+                play._mask(now, failed.failure)
+            effects = play._effects
+            play._effects = []
+            return effects
+
+        return event
+
+    return decorate
+
+
+class Play:
+    __slots__ = (
+        "_bundle",
+        "_current",
+        "_effects",
+        "_inbox",
+        "_isolated",
+        "_offered",
+        "_ran",
+        "_seeded",
+        "_shown",
+        "_suspicion",
+        "_tools",
+        "_verify",
+        "calls",
+        "replay",
+        "replays",
+        "state",
+        "stopwatch",
+    )
+
+    def __init__(self, seeded: pb.Seeded, bundle: BundleFacts, clients: Mapping[str, Connected], now: float) -> None:
+        self.state = SEEDING
+        self.calls = CallLog(clients, now)
+        self.stopwatch = Stopwatch(now)
+        self.replay = seeded.replay
+        self.replays = 0
+        self._bundle = bundle
+        self._seeded: pb.Seeded | None = seeded
+        """The journal's first entry, until it is written."""
+        self._effects: list[PlayEffect] = []
+        self._inbox: list[_Waiting] = []
+        self._current: Request | None = None
+        """The request that has been taken and not yet answered."""
+        self._verify: Verify | None = None
+        """Once one has been taken, the episode is scored even if its caller goes."""
+        self._tools = Toolset(b"[]", frozenset())
+        self._shown = shown_in(seeded.seed)
+        self._offered: Names = self._tools.names
+        """In any turn so far."""
+        self._ran = 0
+        """How many of the calls the present deployment has answered."""
+        self._suspicion = 0
+        """Deployments lost at work, since the episode last got further."""
+        self._isolated = False
+
+    @classmethod
+    def restored(
+        cls, entries: list[pb.Event], bundle: BundleFacts, clients: Mapping[str, Connected], now: float, *, placed: bool
+    ) -> Self:
+        """From the journal of the broker's last run. If it has a slot, the worker is asked to deploy it as ever."""
+        play = cls(entries[0].seeded, bundle, clients, now)
+        play._seeded = None
+        play._enter(now, DEPLOYING if placed else QUEUED)
+        for entry in entries:
+            match entry.WhichOneof("kind"):
+                case "called":
+                    play.calls.restore(entry.called, now)
+                case "answered":
+                    play.calls.restore_digest(entry.answered)
+                case "assumed_resend":
+                    play.calls.assume(entry.assumed_resend)
+                case "requeued":
+                    play.replays += 1
+        return play
+
+    @property
+    def has_slot(self) -> bool:
+        return self.state in _PLACED
+
+    @property
+    def has_been_used(self) -> bool:
+        return bool(self._inbox or self.calls.records or self._verify)
+
+    def requests(self) -> list[Request]:
+        """Those that wait for a reply."""
+        waiting = [each.request for each in self._inbox]
+        return [self._current, *waiting] if self._current else waiting
+
+    # From clients
+
+    @_event(*_OPEN)
+    def asked(self, now: float, request: Request) -> None:
+        if isinstance(request, Seed) and self.state is not SEEDING:
+            self._confirm(request)
+            return
+        self._inbox.append(_Waiting(request, parallel=bool(self._current or self._inbox)))
+        if isinstance(request, Close):
+            self._mask(now, request.failure, closed=True)
+        elif len(self._inbox) > MAX_INBOX:
+            raise EpisodeFailed(Kind.TOO_LARGE, f"over {MAX_INBOX} requests came at once.")
+        elif self.state is RESTING:
+            self._advance(now)
+        elif self.state in _WAITING and not isinstance(request, Seed):
+            self._effects.append(Attend())
+
+    @_event(*_OPEN)
+    def withdrawn(self, now: float, request: Request) -> None:
+        """The request's caller has gone, or was hung up on. A call that has begun runs on."""
+        if self._current is request:
+            self._current = None
+        self._inbox = [each for each in self._inbox if each.request is not request]
+        if self._current or self._inbox:
+            return
+        if self.state is SEEDING:
+            self.state = ENDED
+            self._effects.append(Forget())
+        elif self.state is QUEUED:
+            self._effects.append(SetAside())
+
+    @_event(*_OPEN)
+    def abandoned(self, now: float, client: str, abandon: pb.Abandon) -> None:
+        """A reply did not reach its HTTP caller, or may not have."""
+        self.calls.abandoned(client, abandon)
+
+    # From the pool
+
+    @_event(SEEDING)
+    def admitted(self, now: float) -> None:
+        self._write_seed()
+        self._enter(now, QUEUED)
+        for each in self._inbox:
+            if isinstance(each.request, Seed):
+                self._confirm(each.request)
+        self._inbox = [each for each in self._inbox if not isinstance(each.request, Seed)]
+
+    @_event(QUEUED)
+    def placed(self, now: float, worker: str, slot: int) -> None:
+        self._effects.append(Write(pb.Event(placed=pb.Placed(worker=worker, slot=slot)), binding=True))
+        self._enter(now, DEPLOYING)
+
+    @_event(*_OPEN)
+    def masked(self, now: float, failure: Failure) -> None:
+        self._mask(now, failure)
+
+    # From its worker
+
+    @_event(DEPLOYING)
+    def turned_away(self, now: float) -> None:
+        """The source has no room, and the pool has put the episode back in line."""
+        self._enter(now, QUEUED)
+
+    @_event(DEPLOYING)
+    def deployed(self, now: float, tools: bytes, steps: list[pb.Step]) -> None:
+        """`steps` are those that the deployment has already run, for a broker that has restarted since."""
+        records = self.calls.records
+        for step in steps[len(records) :]:
+            self._write_call(self.calls.restore(step, now))
+        if not self.replay and any(record.digest for record in records[len(steps) :]):
+            raise EpisodeFailed(Kind.LOST, "its deployment did not survive the broker's restart.")
+        self._ran = max(0, len(steps) - 1)  # the last is asked for again, and the worker has kept its output
+        self._effects.append(Write(pb.Event(started=codec.SIGNAL)))
+        self._offer(toolset(tools))
+        self._advance(now)
+
+    @_event(RESTING, CALLING, SCORING)
+    def answered(self, now: float, report: pb.Report) -> None:
+        if report.step <= self._ran:
+            return
+        if self.state is not CALLING or report.step != self._ran + 1:
+            raise Impossible(f"its worker answered call {report.step}, which it was not given")
+        record = self.calls.records[self._ran]
+        output = report.output.SerializeToString()
+        self._ran += 1
+        if self.calls.answer(record, output, now):
+            answered = pb.Answered(step=record.number, digest=record.digest)
+            self._effects.append(Write(pb.Event(answered=answered), binding=self.replay))
+            self._acquit()
+        if report.tools:
+            self._offer(toolset(report.tools))
+        if self._current is record.call:
+            self._reply(pb.Reply(step=record.number, output=report.output), len(output))
+        self._advance(now)
+
+    @_event(RESTING, CALLING, SCORING)
+    def scored(self, now: float, verdict: pb.Verdict) -> None:
+        if self.state is not SCORING:
+            return  # the broker's last run asked for it. The worker keeps it until the verify is resent.
+        assert self._verify
+        if verdict.HasField("failure"):
+            verdict.components.update(dict.fromkeys(self._bundle.components, 0.0))
+        elif self._verify.seen is not None:
+            verdict.seen = self._verify.seen
+        self._end(now, verdict)
+
+    @_event(*_PLACED)
+    def lost(self, now: float, failure: Failure) -> None:
+        """The deployment is gone."""
+        if not self.replay:
+            self._mask(now, failure)
+            return
+        attempts = self._bundle.replay_attempts
+        at_work = self.state is not RESTING
+        if (at_work and self._isolated) or self.replays >= attempts * _REPLAYS_PER_ATTEMPT:
+            raise EpisodeFailed(Kind.LOST, f"{failure.reason} It was lost again on each of {self.replays} replays.")
+        self.replays += 1
+        if at_work:
+            self._suspicion += 1
+        if self._suspicion >= attempts:
+            self._isolated = True
+        self._effects.append(Write(pb.Event(requeued=codec.encode_failure(failure))))
+        self._effects.append(Requeue(isolate=self._isolated))
+        self._enter(now, QUEUED)
+
+    @_event(RESTING, CALLING, SCORING)
+    def reconnected(self, now: float) -> None:
+        """Its worker has been away, and may have missed the last command, or we its report."""
+        if self.state is not RESTING:
+            self._effects.append(Repeat(*self._command()))
+
+    # Moving on
+
+    def _advance(self, now: float) -> None:
+        """Gives a free deployment its next command: a call to catch up on, or what the inbox asks."""
+        records = self.calls.records
+        while self._inbox and self._ran == len(records) and not self._verify:
+            self._take(now, *self._inbox.pop(0))
+        if self._ran < len(records) or self._verify:
+            self._enter(now, CALLING if self._ran < len(records) else SCORING)
+            self._effects.append(Work(*self._command()))
+        else:
+            self._enter(now, RESTING)
+            self._effects.append(Rest())
+            self._acquit()
+
+    def _command(self) -> tuple[pb.Command, int]:
+        if self.state is CALLING:
+            record = self.calls.records[self._ran]
+            return pb.Command(step=record.step()), len(record.call.arguments)
+        assert self._verify
+        score = pb.Verify(reply=self._verify.reply, request=self._verify.whole)
+        return pb.Command(score=score), len(self._verify.reply) + len(self._verify.whole)
+
+    def _take(self, now: float, request: Request, parallel: bool) -> None:
+        self._current = request
+        if isinstance(request, Call):
+            self._take_call(now, request, parallel)
+        elif isinstance(request, Verify):
+            self.calls.check_before_scoring(request)
+            self._check_shown(request.shown)
+            self._verify = request
+            self._effects.append(Write(pb.Event(scoring=codec.SIGNAL)))
+        else:
+            self._reply(pb.Reply(tools=self._tools.json), len(self._tools.json))
+
+    def _take_call(self, now: float, call: Call, parallel: bool) -> None:
+        assumed = self.calls.assumed
+        original = self.calls.original_of(call, parallel=parallel)
+        if self.calls.assumed != assumed:
+            self._effects.append(Write(pb.Event(assumed_resend=self.calls.assumed[-1]), binding=True))
+        if original is None:
+            self._write_call(self.calls.add(call, now, parallel=parallel))
+        elif not original.has_content_of(call):
+            self._reply(pb.Reply(output=_KEY_REUSED))
+        elif original.output is None:
+            reason = f"call {original.number} was sent again after its output was dropped."
+            raise EpisodeFailed(Kind.UNCERTAIN_CALL, reason)
+        else:
+            self.calls.resent(original, call, now)
+            output = pb.Output.FromString(original.output)
+            self._reply(pb.Reply(step=original.number, output=output), len(original.output))
+
+    def _offer(self, tools: Toolset) -> None:
+        self._tools = tools
+        self._offered = self._offered | tools.names if self._offered else tools.names
+        self._check_shown(self._shown)
+
+    def _check_shown(self, shown: Names | None) -> None:
+        if not self._bundle.any_tool:
+            check_shown(self._offered, shown)
+
+    def _acquit(self) -> None:
+        if self._isolated:
+            self._effects.append(Acquit())
+        self._isolated = False
+        self._suspicion = 0
+
+    # Ending
+
+    def _mask(self, now: float, failure: Failure, *, closed: bool = False) -> None:
+        self._end(now, codec.masked(failure, self._bundle.components), closed=closed)
+
+    def _end(self, now: float, verdict: pb.Verdict, *, closed: bool = False) -> None:
+        self._write_seed()
+        self._effects.append(Write(pb.Event(ended=verdict), binding=True))
+        for request in self.requests():
+            self._effects.append(Respond(request, reply_after_end(request, verdict), len(verdict.extra)))
+        self._effects.append(End(verdict, closed))
+        self._current = None
+        self._inbox.clear()
+        self.state = ENDED
+
+    # Effects
+
+    def _enter(self, now: float, state: PlayState) -> None:
+        self.state = state
+        self.stopwatch.switch(_PHASES[state], now)
+
+    def _write_seed(self) -> None:
+        if self._seeded:
+            self._effects.append(Write(pb.Event(seeded=self._seeded), binding=True))
+            self._seeded = None
+
+    def _write_call(self, record: Record) -> None:
+        self._effects.append(Write(pb.Event(called=record.step())))
+
+    def _confirm(self, seed: Request) -> None:
+        bundle = self._bundle
+        reply = pb.Reply(id=seed.id, done=codec.SIGNAL, whole=bundle.wants_whole, components=bundle.components)
+        self._effects.append(Respond(seed, reply))
+
+    def _reply(self, reply: pb.Reply, size: int = 0) -> None:
+        assert self._current
+        reply.id = self._current.id
+        self._effects.append(Respond(self._current, reply, size))
+        self._current = None

@@ -1,0 +1,58 @@
+"""What the pool asks for. It has already changed its own state when it does."""
+
+from typing import NamedTuple
+
+from broker.episodes import Failure
+from broker.pool.state import PooledEpisode, Slot, Worker
+
+
+class Admit(NamedTuple):
+    """Answer the episode's seed."""
+
+    episode: PooledEpisode
+
+
+class Grant(NamedTuple):
+    """The episode has this slot, which may still be starting."""
+
+    episode: PooledEpisode
+    slot: Slot
+
+
+class Deploy(NamedTuple):
+    slot: Slot
+
+
+class Activate(NamedTuple):
+    """The episode's slot can take calls."""
+
+    episode: PooledEpisode
+    slot: Slot
+
+
+class Mask(NamedTuple):
+    """The pool has ended the episode."""
+
+    episode: PooledEpisode
+    failure: Failure
+
+
+class TearDown(NamedTuple):
+    slot: Slot
+
+
+class Evict(NamedTuple):
+    """The worker of the episode's slot is lost. End the episode, or requeue it."""
+
+    episode: PooledEpisode
+    slot: Slot
+    failure: Failure
+
+
+class Remove(NamedTuple):
+    """Every episode of the lost worker has been evicted. Call `remove_worker`."""
+
+    worker: Worker
+
+
+PoolEffect = Admit | Grant | Deploy | Activate | Mask | TearDown | Evict | Remove

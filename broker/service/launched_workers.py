@@ -1,0 +1,59 @@
+"""A bundle's workers as its launcher sees them: `broker.workers.launcher.WorkerSet`, on the core and the clock."""
+
+import asyncio
+import math
+import time
+
+from broker.core.core import Core
+from broker.core.workers import BundleWorkers
+from broker.settings import BundleTable
+from broker.workers.launcher import Health
+
+
+class LaunchedWorkers:
+    def __init__(self, core: Core, workers: BundleWorkers) -> None:
+        self.closing = asyncio.Event()
+        self._core = core
+        self._workers = workers
+
+    @property
+    def name(self) -> str:
+        return self._workers.served.name
+
+    @property
+    def table(self) -> BundleTable:
+        return self._workers.served.table
+
+    @property
+    def demand(self) -> int:
+        return self._core.pool.demand(self._workers.served.pooled)
+
+    @property
+    def failed_starts(self) -> int:
+        return self._workers.failed_starts
+
+    @property
+    def start_failure(self) -> str:
+        return self._workers.start_failure
+
+    def ids(self) -> list[str]:
+        return list(self._workers.members)
+
+    def health(self, worker_id: str) -> Health:
+        return self._workers.health(worker_id)
+
+    def held(self, worker_id: str) -> int:
+        member = self._workers.members.get(worker_id)
+        return len(member.worker.held) if member else 0
+
+    def expect(self, worker_id: str, timeout: float = math.inf) -> None:
+        self._workers.expect(worker_id, timeout)
+
+    def adopt(self, worker_id: str) -> None:
+        self._workers.adopt(worker_id)
+
+    def retire(self, worker_id: str) -> None:
+        self._core.retire_worker(self._workers, worker_id, time.monotonic())
+
+    def exited(self, worker_id: str, cause: str) -> None:
+        self._core.worker_exited(self._workers, worker_id, cause, time.monotonic())
