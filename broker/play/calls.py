@@ -103,15 +103,15 @@ class CallLog:
 
     # New calls and their outputs
 
-    def add(self, call: Call, now: float, *, parallel: bool) -> Record:
+    def add(self, call: Call, asked_at: float, *, parallel: bool) -> Record:
         """`parallel` says that the call came while another request was waiting."""
-        self._cookies.add_call(call.seen, parallel=parallel, quiet_for=now - self._answered_at)
+        self._cookies.add_call(call.seen, parallel=parallel, quiet_for=asked_at - self._answered_at)
         self._cookies.check()
         self._argument_bytes += len(call.arguments)
         if len(self.records) >= MAX_CALLS or self._argument_bytes > MAX_BODY_BYTES:
             limits = f"{MAX_CALLS} calls or {MAX_BODY_BYTES // MIB} MiB of arguments"
             raise EpisodeFailed(Kind.TOO_LARGE, f"the episode has over {limits}.")
-        return self._append(call, now, Delivery.PRESUMED)
+        return self._append(call, asked_at, Delivery.PRESUMED)
 
     def restore(self, step: pb.Step, now: float) -> Record:
         """A call of the broker's last run. Whether its reply was delivered went with that run."""
@@ -159,12 +159,12 @@ class CallLog:
             return None
         return last if self._is_undelivered(last, call) else None
 
-    def resent(self, record: Record, call: Call, now: float) -> None:
+    def resent(self, record: Record, call: Call, asked_at: float) -> None:
         """The call's kept output is on its way to this request."""
         record.call = replace(record.call, client=call.client, id=call.id)
-        record.asked_at = now
+        record.asked_at = asked_at
         record.delivery = Delivery.PRESUMED
-        self._answered_at = now
+        self._answered_at = max(self._answered_at, asked_at)
 
     def abandoned(self, client: str, abandon: pb.Abandon) -> None:
         if abandon.HasField("missed_call") and len(self._missed) < _MAX_MISSED:
@@ -188,8 +188,8 @@ class CallLog:
             raise EpisodeFailed(Kind.UNCERTAIN_CALL, reason)
         self._cookies.check_transcript(verify.seen, verify.calls)
 
-    def _append(self, call: Call, now: float, delivery: Delivery) -> Record:
-        record = Record(len(self.records) + 1, call, now, delivery)
+    def _append(self, call: Call, asked_at: float, delivery: Delivery) -> Record:
+        record = Record(len(self.records) + 1, call, asked_at, delivery)
         self.records.append(record)
         return record
 

@@ -100,6 +100,7 @@ class BundleFacts(Protocol):
 
 class _Waiting(NamedTuple):
     request: Request
+    since: float
     parallel: bool
     """It came while another was waiting."""
 
@@ -192,7 +193,7 @@ class Play:
                     play.calls.restore_digest(entry.answered)
                 case "assumed_resend":
                     play.calls.assume(entry.assumed_resend)
-                case "requeued":
+                case "requeued" if entry.requeued.kind:
                     play.replays += 1
         return play
 
@@ -216,7 +217,7 @@ class Play:
         if isinstance(request, Seed) and self.state is not SEEDING:
             self._confirm(request)
             return
-        self._inbox.append(_Waiting(request, parallel=bool(self._current or self._inbox)))
+        self._inbox.append(_Waiting(request, now, parallel=bool(self._current or self._inbox)))
         if isinstance(request, Close):
             self._mask(now, request.failure, closed=True)
         elif len(self._inbox) > MAX_INBOX:
@@ -270,6 +271,7 @@ class Play:
     @_event(DEPLOYING)
     def turned_away(self, now: float) -> None:
         """The source has no room, and the pool has put the episode back in line."""
+        self._effects.append(Write(pb.Event(requeued=pb.Failure(reason="its source had no room."))))
         self._enter(now, QUEUED)
 
     @_event(DEPLOYING)
@@ -346,7 +348,7 @@ class Play:
         """Gives a free deployment its next command: a call to catch up on, or what the inbox asks."""
         records = self.calls.records
         while self._inbox and self._ran == len(records) and not self._verify:
-            self._take(now, *self._inbox.pop(0))
+            self._take(self._inbox.pop(0))
         if self._ran < len(records) or self._verify:
             self._enter(now, CALLING if self._ran < len(records) else SCORING)
             self._effects.append(Work(*self._command()))
@@ -363,10 +365,11 @@ class Play:
         score = pb.Verify(reply=self._verify.reply, request=self._verify.whole)
         return pb.Command(score=score), len(self._verify.reply) + len(self._verify.whole)
 
-    def _take(self, now: float, request: Request, parallel: bool) -> None:
+    def _take(self, waiting: _Waiting) -> None:
+        request = waiting.request
         self._current = request
         if isinstance(request, Call):
-            self._take_call(now, request, parallel)
+            self._take_call(request, waiting.since, waiting.parallel)
         elif isinstance(request, Verify):
             self.calls.check_before_scoring(request)
             self._check_shown(request.shown)
@@ -375,20 +378,20 @@ class Play:
         else:
             self._reply(pb.Reply(tools=self._tools.json), len(self._tools.json))
 
-    def _take_call(self, now: float, call: Call, parallel: bool) -> None:
+    def _take_call(self, call: Call, asked_at: float, parallel: bool) -> None:
         assumed = self.calls.assumed
         original = self.calls.original_of(call, parallel=parallel)
         if self.calls.assumed != assumed:
             self._effects.append(Write(pb.Event(assumed_resend=self.calls.assumed[-1]), binding=True))
         if original is None:
-            self._write_call(self.calls.add(call, now, parallel=parallel))
+            self._write_call(self.calls.add(call, asked_at, parallel=parallel))
         elif not original.has_content_of(call):
             self._reply(pb.Reply(output=_KEY_REUSED))
         elif original.output is None:
             reason = f"call {original.number} was sent again after its output was dropped."
             raise EpisodeFailed(Kind.UNCERTAIN_CALL, reason)
         else:
-            self.calls.resent(original, call, now)
+            self.calls.resent(original, call, asked_at)
             output = pb.Output.FromString(original.output)
             self._reply(pb.Reply(step=original.number, output=output), len(original.output))
 

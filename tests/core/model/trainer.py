@@ -1,0 +1,128 @@
+"""The clients' side: a facade's link, which asks again after a broken stream, and the rollouts that use it."""
+
+import itertools
+
+from broker.episodes import Kind
+from broker.wire import broker_pb2 as pb
+from tests.core.model.worker import reward_for
+
+GYM = "returns each reply's cookie, and resends"
+SEED_COOKIE = "keeps the seed's cookie"
+NO_COOKIE = "is the Python client"
+
+
+class Facade:
+    def __init__(self, world, name, max_held=0):
+        self.world = world
+        self.name = name
+        self.pending = {}
+        self.wire = None
+        self._hello = pb.Hello(client=name, max_held=max_held)
+        self._ids = itertools.count(1)
+
+    def connect(self):
+        self.wire = self.world.dial(self)
+        self._hello.stream += 1
+        self.wire.up.append(pb.Request(hello=self._hello))
+        notices_first = sorted(self.pending.values(), key=lambda pending: pending[1] is not None)
+        self.wire.up.extend(frame for frame, _ in notices_first)
+
+    def ask(self, frame, then=None):
+        frame.id = next(self._ids)
+        self.pending[frame.id] = frame, then
+        if self.wire:
+            self.wire.up.append(frame)
+        return frame.id
+
+    def abandon(self, episode, request, unsure=False):
+        self.pending.pop(request, None)
+        self.ask(pb.Request(episode=episode, abandon=pb.Abandon(request=request, unsure=unsure)))
+
+    def receive(self, reply):
+        _, then = self.pending.pop(reply.id, (None, None))
+        if then:
+            then(reply)
+
+
+class Rollout:
+    """Seeds, makes the calls of its plan, and verifies. It asserts what any trainer may rely on."""
+
+    def __init__(self, world, facade, plan=(), *, index=0, style=GYM, bundle="main", job="job", attempt=None):
+        self.world = world
+        self.facade = facade
+        self.plan = list(plan)
+        self.index = index
+        self.style = style
+        self.id = f"episode-{next(world.numbers):08}"
+        self.seed = pb.Seed(bundle=bundle, job=job, task=pb.Task(split="all", index=index), attempt=attempt)
+        self.seed.resends = style is GYM
+        self.seeded = None
+        self.transcript = []
+        self.cookie = 0
+        self.checkpoints = []
+        """The cookie and the transcript after each call."""
+        self.outputs = []
+        self.request = None
+        """The id of the one that awaits a reply."""
+        self.verdict = None
+        self.lose_reply = False
+        self.was_restored = False
+        self.was_closed = False
+        self._call = object()
+        """Stands for the call that the model is making, however often that is sent."""
+
+    def step(self):
+        """Sends its next request, or the last one again."""
+        seen = {GYM: self.cookie, SEED_COOKIE: 0, NO_COOKIE: None}[self.style]
+        resends = self.style is GYM
+        frame = pb.Request(episode=self.id, whole=True)
+        if not self.seeded:
+            frame.seed.CopyFrom(self.seed)
+        elif self.plan:
+            frame.call.CopyFrom(pb.Call(tool="add", arguments=b"%d" % self.plan[0], seen=seen, resends=resends))
+        else:
+            frame.verify.CopyFrom(pb.Verify(seen=seen, calls=len(self.transcript), resends=resends))
+        self.request = self.facade.ask(frame, self._receive)
+        self.world.calls_made[self.facade.name, self.request] = self._call
+
+    def lose_connection(self):
+        self.facade.abandon(self.id, self.request)
+        self.request = None
+
+    def restore(self, checkpoint, plan):
+        self.cookie, transcript = checkpoint
+        self.transcript = list(transcript)
+        self.plan = list(plan)
+        self.verdict = None
+        self.was_restored = True
+        self._call = object()
+
+    def close(self):
+        self.was_closed = True
+        self.facade.ask(pb.Request(episode=self.id, close=pb.Failure(kind=Kind.CLOSED)))
+
+    def _receive(self, reply):
+        self.request = None
+        if reply.refusal:
+            return
+        if self.lose_reply:
+            self.lose_reply = False
+            if reply.step and not self.cookie:
+                self.facade.abandon(self.id, reply.id, unsure=True)
+        elif not self.seeded:
+            self.seeded = reply
+        elif self.plan:
+            self.transcript.append(self.plan.pop(0))
+            self.outputs.append(reply.output.text if reply.HasField("output") else None)
+            self.cookie = max(self.cookie, reply.step)
+            self.checkpoints.append((self.cookie, tuple(self.transcript)))
+            self._call = object()
+        else:
+            self.verdict = reply.verdict if reply.HasField("verdict") else pb.Verdict(failure=reply.failure)
+            if not self.masked:
+                assert self.verdict.reward == reward_for(self.index, self.transcript), "a reward is wrong"
+
+    @property
+    def masked(self):
+        """The kind of its failure, or ""."""
+        return self.verdict.failure.kind

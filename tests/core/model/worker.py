@@ -1,0 +1,136 @@
+"""A worker as the proto describes one. Its environment's reward shows any call that is lost, doubled or out of order."""
+
+from dataclasses import dataclass, field
+
+from broker.episodes import Kind, Tool
+from broker.wire import broker_pb2 as pb
+from broker.wire import codec
+
+TASKS = 4
+TOOLS = codec.encode_tools([Tool("add")])
+
+
+def reward_for(index, amounts):
+    total = 0
+    for amount in amounts:
+        total = total * 3 + amount
+    return total + index / 10
+
+
+@dataclass
+class Deployment:
+    index: int
+    doing: pb.Command | None
+    started: bool = False
+    steps: list = field(default_factory=list)
+    output: pb.Report | None = None
+    outcome: pb.Report | None = None
+
+    @property
+    def reward(self):
+        return reward_for(self.index, [int(step.call.arguments) for step in self.steps])
+
+
+class Worker:
+    def __init__(self, world, name, bundle):
+        self.world = world
+        self.name = name
+        self.bundle = bundle
+        self.deployments = {}
+        self.busy = {}
+        """The slots that have something to finish, in order."""
+        self.wire = None
+        self.ready = False
+        self.reported = []
+
+    def connect(self):
+        self.wire = self.world.dial(self)
+        self.ready = False
+        self.reported = []
+        self.wire.up.append(pb.Report(join=pb.Join(worker=self.name, bundle=self.bundle, held=self.deployments)))
+
+    def report(self, report):
+        if self.wire and self.ready:
+            self.wire.up.append(report)
+            self.reported.append(report)
+
+    def receive(self, command):
+        kind = command.WhichOneof("kind")
+        deployment = self.deployments.get(command.slot)
+        if kind == "welcome":
+            self._get_ready(command.welcome)
+        elif kind == "dismiss":
+            self.world.end(self)
+        elif deployment:
+            self._take(deployment, command, kind)
+        elif kind == "start":
+            self.deployments[command.slot] = Deployment(command.start.index, command)
+            self.busy[command.slot] = None
+            self.world.deploys += 1
+        elif kind == "close":
+            self.report(pb.Report(slot=command.slot, closed={}))
+        else:
+            self.report(pb.Report(slot=command.slot, failure=pb.Failure(kind=Kind.LOST)))
+
+    def finish(self, slot, trouble=None):
+        """Ends what the slot is doing. `trouble` is a kind of failure, or "full"."""
+        deployment = self.deployments[slot]
+        kind = deployment.doing.WhichOneof("kind")
+        deployment.doing = None
+        del self.busy[slot]
+        if kind == "close":
+            del self.deployments[slot]
+            report = pb.Report(closed={})
+        elif trouble == "full" and kind == "start":
+            report = deployment.outcome = pb.Report(full={})
+        elif trouble not in (None, "full"):
+            report = deployment.outcome = pb.Report(failure=pb.Failure(kind=trouble, reason="it broke."))
+        elif kind == "start":
+            deployment.started = True
+            report = pb.Report(tools=TOOLS, started={})
+        elif kind == "step":
+            output = pb.Output(text=str(deployment.reward))
+            report = deployment.output = pb.Report(step=len(deployment.steps), output=output)
+        else:
+            components = dict.fromkeys(self.world.components[:1], deployment.reward)
+            report = deployment.outcome = pb.Report(verdict=pb.Verdict(reward=deployment.reward, components=components))
+        report.slot = slot
+        self.report(report)
+
+    def _get_ready(self, welcome):
+        for slot in welcome.fenced:
+            self.deployments.pop(slot, None)
+            self.busy.pop(slot, None)
+        self.ready = True
+        tasks = [pb.Task(split="all", index=index) for index in range(TASKS)]
+        self.wire.up.append(pb.Report(ready=pb.Ready(catalog=pb.Catalog(tasks=tasks, components=self.world.declared))))
+
+    def _take(self, deployment, command, kind):
+        if kind == "close":
+            self._begin(deployment, command)
+        elif kind == "start" and deployment.started:
+            self.report(pb.Report(slot=command.slot, tools=TOOLS, started=pb.Started(steps=deployment.steps)))
+        elif kind == "step" and command.step.number == len(deployment.steps) and deployment.output:
+            assert command.step.call == deployment.steps[-1].call, "two calls were given one step"
+            self.report(deployment.output)
+        elif kind == "step" and deployment.outcome and deployment.outcome.HasField("verdict"):
+            deployment.outcome = pb.Report(slot=command.slot, failure=pb.Failure(kind=Kind.UNCERTAIN_CALL))
+            self.report(deployment.outcome)
+        elif deployment.outcome:
+            self.report(deployment.outcome)
+        elif not deployment.doing:
+            self._begin(deployment, command)
+            if kind == "step":
+                self._run(deployment, command.step)
+
+    def _begin(self, deployment, command):
+        deployment.doing = command
+        self.busy[command.slot] = None
+
+    def _run(self, deployment, step):
+        assert step.number == len(deployment.steps) + 1, "a step was skipped"
+        made = self.world.calls_made
+        already = [made[earlier.client, earlier.request] for earlier in deployment.steps]
+        assert made[step.client, step.request] not in already, "a call ran twice"
+        deployment.steps.append(step)
+        deployment.output = None

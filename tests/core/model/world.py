@@ -1,0 +1,180 @@
+"""The real core among model workers, facades and a model journal, with a clock that tests set."""
+
+import itertools
+import sys
+from functools import partial
+
+from broker.core.client_stream import ClientStream
+from broker.core.core import Core
+from broker.core.recovery import LastRun
+from broker.settings import BundleTable
+from tests.core.model.trainer import Facade, Rollout
+from tests.core.model.wire import END, Journal, Wire, copy
+from tests.core.model.worker import Worker
+
+WORKER_TIMEOUT = 30
+DEEPEST = 20
+"""Frames between an event and a write to the journal. A loop needs about half of them."""
+
+
+class World:
+    def __init__(self, *, bundles=("main",), components=(), declared=(), **settings):
+        """Verdicts have the first of `components`, and the workers' catalog names those `declared`."""
+        self.tables = {name: BundleTable(source="python:model:Model", **settings) for name in bundles}
+        self.components = components
+        self.declared = declared
+        self.now = 1000.0
+        self.numbers = itertools.count()
+        self.journal = Journal(self)
+        self.workers = []
+        self.facades = []
+        self.wires = {}
+        """Those that the broker has not seen end. A client's has its stream."""
+        self.calls_made = {}
+        """Which of a model's calls each request stands for."""
+        self.deploys = 0
+        self._unanswered = {}
+        self._start_broker({})
+
+    # Processes
+
+    def add_worker(self, bundle="main"):
+        self.workers.append(Worker(self, f"worker-{next(self.numbers)}", bundle))
+        return self.workers[-1]
+
+    def add_facade(self, max_held=0):
+        self.facades.append(Facade(self, f"facade-{next(self.numbers)}", max_held))
+        return self.facades[-1]
+
+    def rollout(self, plan=(), **options):
+        return Rollout(self, self.facades[0], plan, **options)
+
+    def dial(self, peer):
+        is_client = isinstance(peer, Facade)
+        wire = Wire(peer, self._check_reply if is_client else None)
+        self.wires[wire] = ClientStream(wire, self.now) if is_client else None
+        return wire
+
+    def disconnect(self, peer, arriving=0):
+        if peer.wire:
+            peer.wire.drop(arriving)
+            peer.wire = None
+
+    def end(self, peer):
+        self.disconnect(peer)
+        (self.facades if isinstance(peer, Facade) else self.workers).remove(peer)
+
+    def kill_worker(self, worker):
+        """As the broker's own, whose launcher sees it end."""
+        self.end(worker)
+        self.event(self.core.worker_exited, self.core.workers[worker.bundle], worker.name, "was killed")
+
+    def restart_broker(self):
+        for peer in (*self.workers, *self.facades):
+            self.disconnect(peer)
+        self.wires.clear()
+        self._start_broker(self.journal.crash())
+
+    def _start_broker(self, open_episodes):
+        self.core = Core(self.journal, WORKER_TIMEOUT, epoch=next(self.numbers) << 32)
+        for name, table in self.tables.items():
+            self.core.add_bundle(name, table, "")
+        self.event(self.core.recover, LastRun(open_episodes, 0, self.now))
+
+    # Moving on
+
+    def event(self, method, *arguments):
+        self.now += 1e-6
+        method(*arguments, self.now)
+
+    def pass_time(self, seconds):
+        self.commit()  # the service does so many times a second
+        self.now += seconds
+        self.event(self.core.tick, seconds)
+
+    def commit(self, count=None):
+        self.journal.commit(count)
+        self.event(self.core.committed)
+
+    def moves(self):
+        """All that could happen next without a fault."""
+        peers = (*self.workers, *self.facades)
+        moves = [peer.connect for peer in peers if not peer.wire]
+        moves += [partial(self._deliver_up, wire) for wire in self.wires if wire.up]
+        moves += [partial(self._deliver_down, peer) for peer in peers if peer.wire and peer.wire.down]
+        moves += [partial(worker.finish, slot) for worker in self.workers for slot in worker.busy]
+        return moves + [self.commit] * (self.journal.safe < self.journal.latest)
+
+    def settle(self, *, working=True, trouble=None):
+        """Until nothing is in flight. Without `working`, workers finish nothing."""
+        while True:
+            for peer in (*self.workers, *self.facades):
+                if not peer.wire:
+                    peer.connect()
+                while peer.wire and peer.wire.down:
+                    self._deliver_down(peer)
+            for worker in self.workers if working else ():
+                for slot in list(worker.busy):
+                    worker.finish(slot, trouble(worker) if trouble else None)
+            for wire in list(self.wires):
+                while wire.up and wire in self.wires:
+                    self._deliver_up(wire)
+            self.commit()
+            peers = (*self.workers, *self.facades)
+            if all(peer.wire and not peer.wire.down and not peer.wire.up for peer in peers):
+                return
+
+    def step(self, *rollouts, **options):
+        for rollout in rollouts:
+            rollout.step()
+        self.settle(**options)
+
+    def play(self, *rollouts):
+        """To their verdicts, or as far as they get."""
+        while ready := [each for each in rollouts if not (each.verdict or each.request)]:
+            self.step(*ready)
+
+    def _deliver_up(self, wire):
+        frame = wire.up.popleft()
+        stream = self.wires[wire]
+        if frame is END:
+            del self.wires[wire]
+            self.event(*((self.core.client_left, stream) if stream else (self.core.worker_left, wire)))
+        elif stream:
+            self._unanswered[wire, frame.id] = frame.episode
+            self.event(self.core.client_sent, stream, copy(frame))
+        else:
+            self.event(self.core.worker_sent, wire, copy(frame))
+
+    def _deliver_down(self, peer):
+        frame = peer.wire.down.popleft()
+        if frame is END:
+            peer.wire = None
+        else:
+            peer.receive(frame)
+
+    # What must hold of everything that the core does
+
+    def _check_reply(self, wire, reply):
+        assert (wire, reply.id) in self._unanswered, "a request got a second answer"
+        episode = self._unanswered.pop((wire, reply.id))
+        if reply.HasField("verdict"):
+            assert self.journal.verdict(episode), "a verdict left before its journal entry was safe"
+
+    def check_depth(self):
+        frame = sys._getframe()
+        for _ in range(DEEPEST):
+            frame = frame.f_back
+            if frame.f_code is World.event.__code__:
+                return
+        raise AssertionError("the stack grows with the number of episodes")
+
+
+def ready_world(*, workers=1, **settings):
+    """With a facade, and workers for each bundle."""
+    world = World(**settings)
+    world.add_facade()
+    for bundle in list(world.tables) * workers:
+        world.add_worker(bundle)
+    world.settle()
+    return world
