@@ -13,8 +13,8 @@ from broker.console.options import Count, File, Seconds, option, read_options
 from broker.console.text import printable
 from broker.episodes import BrokerError, Task
 from broker.settings import CALL_TIMEOUT, SourceOptions, checked_source
+from broker.sources.check.trial import trial
 from broker.sources.spec import SourceSpec
-from broker.sources.trial import trial
 from broker.workers.scratch import new_worker_id, self_cleaning
 
 
@@ -28,18 +28,19 @@ class CheckOptions(SourceOptions):
 def run(arguments: argparse.Namespace) -> None:
     options = read_options(CheckOptions, arguments)
     spec = SourceSpec(checked_source(arguments.source, Path()), options.sandbox, options.reward)
-    split, index, row = options.split, options.index, b""
-    if options.rows:
-        rows = [row for _, row in read_rows(options.rows)]
-        if index >= len(rows):
-            raise BrokerError(f"{options.rows} has {len(rows)} rows. Give an --index below that.")
-        task = Task.named_by(rows[index])
-        split, index, row = task.split, task.index, orjson.dumps(rows[index])
+    task = _task_in(options.rows, options.index) if options.rows else Task(options.split, options.index)
     with tempfile.TemporaryDirectory() as root, self_cleaning(Path(root), new_worker_id()) as scratch:
         source = spec.load(scratch.files)
-        report = uvloop.run(trial(source, split=split, index=index, row=row, timeout=options.timeout))
+        report = uvloop.run(trial(source, split=task.split, index=task.index, row=task.row, timeout=options.timeout))
     if report.catalog is None:
         raise BrokerError(report.problems[0])
     print("\n".join(map(printable, report.lines())))
     if not report.ok:
         sys.exit(1)
+
+
+def _task_in(path: Path, index: int) -> Task:
+    rows = [row for _, row in read_rows(path)]
+    if index >= len(rows):
+        raise BrokerError(f"{path} has {len(rows)} rows. Give an --index below that.")
+    return Task.named_by(rows[index], orjson.dumps(rows[index]))

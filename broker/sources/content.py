@@ -23,7 +23,8 @@ def _describe(block: Mapping[str, Any]) -> str:
     resource = block.get("resource")
     body = resource if isinstance(resource, Mapping) else block
     facts = [str(body[key]) for key in ("uri", "mimeType") if body.get(key)]
-    encoded, text = body.get("data", body.get("blob")), body.get("text")
+    encoded = body.get("data", body.get("blob"))
+    text = body.get("text")
     if isinstance(encoded, str):
         facts.append(f"{len(encoded.rstrip('=')) * 3 // 4} bytes")
     elif isinstance(text, str):

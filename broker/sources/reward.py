@@ -42,17 +42,23 @@ class Reward:
 
     def verdict(self, scores: Mapping[str, object]) -> Verdict:
         """The verdict on what an episode recorded. Its `scores` are those that are finite numbers."""
-        finite = {step: number for step, score in scores.items() if math.isfinite(number := _number(score))}
+        numbers = {step: _number(score) for step, score in scores.items()}
+        finite = {step: number for step, number in numbers.items() if math.isfinite(number)}
+
+        def masked(reason: str) -> Verdict:
+            return Verdict(scores=finite, failure=Failure(Kind.SCORING_FAILED, reason))
+
+        if problem := self._problem(scores):
+            return masked(problem)
         weights = self.weights or dict.fromkeys(scores, 1.0)
-        problem = self._problem(scores)
-        if not problem and (odd := [step for step in weights if step not in finite]):
-            problem = f"the score at step {odd[0]!r} is {scores[odd[0]]!r:.80}, not a finite number."
-        if not problem:
-            parts = {step: weight * finite[step] for step, weight in weights.items()}
-            if math.isfinite(reward := sum(parts.values())):
-                return Verdict(reward, components=parts if self.weighted else {}, scores=finite)
-            problem = "the weighted sum of the scores is too large for a float."
-        return Verdict(scores=finite, failure=Failure(Kind.SCORING_FAILED, problem))
+        for step in weights:
+            if step not in finite:
+                return masked(f"the score at step {step!r} is {scores[step]!r:.80}, not a finite number.")
+        parts = {step: weight * finite[step] for step, weight in weights.items()}
+        reward = sum(parts.values())
+        if not math.isfinite(reward):
+            return masked("the weighted sum of the scores is too large for a float.")
+        return Verdict(reward, components=parts if self.weighted else {}, scores=finite)
 
     def _problem(self, steps: Collection[str]) -> str:
         choices = ", ".join(map(repr, steps))

@@ -25,9 +25,8 @@ class Row:
 
     @property
     def typed(self) -> bool:
-        return {"resources_session_id", "episode_id"} <= self.fields.keys() and isinstance(
-            self.fields.get("task_data"), dict
-        )
+        has_ids = "resources_session_id" in self.fields and "episode_id" in self.fields
+        return has_ids and isinstance(self.fields.get("task_data"), dict)
 
     @property
     def data(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ KEEP_ALIVE_SECONDS = 2
 RELEASE_SECONDS = 30
 
 
-class Refused(EpisodeFailed):
+class NothingListens(EpisodeFailed):
     """Nothing listens at the address, so whatever the server held in memory is gone."""
 
 
@@ -85,7 +85,7 @@ class Upstream:
                 return Reply(response.status, media_type, response.cookies, bytes(received))
         except aiohttp.ClientError as error:
             if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, ConnectionRefusedError):
-                raise Refused(Kind.LOST, f"nothing listens at {self.name}.") from error
+                raise NothingListens(Kind.LOST, f"nothing listens at {self.name}.") from error
             cause = " ".join(str(error).replace(self.url, self.name).split()) or type(error).__name__
             raise EpisodeFailed(Kind.LOST, f"the connection to {self.name} failed: {cause.rstrip('.')}.") from error
 

@@ -11,9 +11,9 @@ from agent_env.bundle import BundleError
 from agent_env.store.routing import namespace_routing
 
 from broker.episodes import BrokerError, Catalog, Task
-from broker.sources.agentenv.bundle import Bundle, locate, scoring_steps
+from broker.sources.agentenv.bundle import PreparedBundle, locate, scoring_steps
 from broker.sources.agentenv.episode import AgentEnvEpisode
-from broker.sources.agentenv.polls import Relay
+from broker.sources.agentenv.poll_relay import PollRelay
 from broker.sources.agentenv.run import Run
 from broker.sources.agentenv.sandboxes import Sandboxes
 from broker.sources.agentenv.settings import configure
@@ -28,15 +28,15 @@ class AgentEnvSource(Source):
         self._reward = Reward.parse(reward)
         self._scratch = scratch.resolve()
         self._sandboxes = Sandboxes(self._scratch / "sandboxes")
-        self._relay = Relay()
-        self._held = AsyncExitStack()
+        self._relay = PollRelay()
+        self._cleanup = AsyncExitStack()
 
     async def open(self) -> Catalog:
         self._bundle = await asyncio.to_thread(self._prepare)
-        async with AsyncExitStack() as held:
-            held.enter_context(namespace_routing())
-            await held.enter_async_context(self._relay.serving())
-            self._held = held.pop_all()
+        async with AsyncExitStack() as cleanup:
+            cleanup.enter_context(namespace_routing())
+            await cleanup.enter_async_context(self._relay.serving())
+            self._cleanup = cleanup.pop_all()
         # Each local deploy starts processes here, and even a remote one starts a proxy server here.
         return Catalog(self._bundle.tasks, heavy=True)
 
@@ -53,14 +53,14 @@ class AgentEnvSource(Source):
         return episode
 
     async def close(self) -> None:
-        await self._held.aclose()
+        await self._cleanup.aclose()
 
-    def _prepare(self) -> Bundle:
+    def _prepare(self) -> PreparedBundle:
         try:
             folder, id_root = locate(self._source)
             configure(folder, self._scratch, self._sandboxes.root)
             with namespace_routing():
-                return Bundle(folder, id_root, self._sandbox, self._reward)
+                return PreparedBundle(folder, id_root, self._sandbox, self._reward)
         except BrokerError:
             raise
         except Exception as error:  # preparing runs the bundle's own code, which may raise anything

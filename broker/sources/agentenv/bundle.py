@@ -38,7 +38,7 @@ def scoring_steps(task: AgentEnvTask) -> list[str]:
     return [step.id for step in task.steps if getattr(step, "verifier_id", None)]
 
 
-class Bundle:
+class PreparedBundle:
     """A bundle written to AgentEnv's stores. Namespace routing must be on."""
 
     def __init__(self, folder: Path, id_root: str, sandbox: str | None, reward: Reward) -> None:
@@ -67,11 +67,10 @@ class Bundle:
 
         splits = {_ALL: list(playable)}
         splits |= {split.entry.name: [task.id for task in split.references] for split in prepared.plan.evals}
-        self.tasks = [
-            replace(task, split=split, index=index)
-            for split, ids in splits.items()
-            for index, task in enumerate(playable[each] for each in ids if each in playable)
-        ]
+        self.tasks: list[Task] = []
+        for split, ids in splits.items():
+            tasks = [playable[each] for each in ids if each in playable]
+            self.tasks += [replace(task, split=split, index=index) for index, task in enumerate(tasks)]
 
     def original(self, task: Task) -> AgentEnvTask:
         return self._originals[task.task_id]
@@ -79,6 +78,7 @@ class Bundle:
 
 def _describe(name: str, original: AgentEnvTask, reward: Reward) -> Task:
     prompts = EpisodeSpec.from_task(original).prompts
+    first_prompt, first_system_prompt = prompts[0]
     steps = [step.to_dict() for step in original.steps]
     try:
         reward.check(scoring_steps(original))
@@ -92,8 +92,8 @@ def _describe(name: str, original: AgentEnvTask, reward: Reward) -> Task:
         split="",
         index=0,
         task_id=name,
-        prompt=prompts[0][0],
-        system_prompt=prompts[0][1] or "",
+        prompt=first_prompt,
+        system_prompt=first_system_prompt or "",
         toolset=hashlib.sha256(json.dumps(deploys, sort_keys=True).encode()).hexdigest()[:16],
         turns=0 if open_ended else len(prompts),
     )

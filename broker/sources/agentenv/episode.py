@@ -10,8 +10,8 @@ from broker.episodes import END_TURN, Answer, EpisodeFailed, Kind, Output, Tool,
 from broker.sources.agentenv.run import NO_DEADLINE_SECONDS, Run
 from broker.sources.content import output_from_blocks
 from broker.sources.protocol import BadArguments, Episode
-from broker.sources.proxy import raise_if_unreached, shallow_arguments
 from broker.sources.reward import Reward
+from broker.sources.tool_faults import raise_if_unreached, shallow_arguments
 from broker.sources.turns import END_TURN_TOOL, ENDED, parse_response, turn_output
 
 
@@ -32,10 +32,12 @@ class AgentEnvEpisode(Episode):
             raise
 
     async def call(self, tool: str, arguments: bytes) -> Output:
-        if (turn := self._turn) is None:
+        turn = self._turn
+        if turn is None:
             return ENDED
         if tool == END_TURN:
-            if (following := await self._end(turn, parse_response(arguments))) is None:
+            following = await self._end(turn, parse_response(arguments))
+            if following is None:
                 return ENDED
             changed = following.system_prompt != turn.system_prompt
             return turn_output(following.prompt, following.system_prompt if changed else None)
@@ -73,7 +75,8 @@ class AgentEnvEpisode(Episode):
         return await self._open_next_turn()
 
     async def _open_next_turn(self) -> Turn | None:
-        self._turn = turn = await self._run.next_turn()
+        turn = await self._run.next_turn()
+        self._turn = turn
         if turn is None:
             return None
         try:

@@ -12,8 +12,10 @@ from typing import Any, cast
 
 import httpx
 from agent_env.providers.sandbox_providers.sandbox_provider import sandbox_request_headers_for_url
-from agent_env.task import EpisodeSpec, Task
-from agent_env.task.episode import Episode, Turn
+from agent_env.task import EpisodeSpec
+from agent_env.task import Task as AgentEnvTask
+from agent_env.task.episode import Episode as StartedRun
+from agent_env.task.episode import Turn
 from agent_env.task_step.context import TaskStepContext
 from agent_env.task_step.task_step import TaskStep
 from agent_env.task_step.task_steps.prompt_agent import PromptAgentTaskStep
@@ -24,7 +26,7 @@ from agentenv_protocol import ToolSession, ToolSessionError  # type: ignore[impo
 from broker.episodes import EpisodeFailed, Kind
 from broker.sources.agentenv import records
 from broker.sources.agentenv.bundle import scoring_steps
-from broker.sources.agentenv.polls import Relay
+from broker.sources.agentenv.poll_relay import PollRelay
 from broker.sources.agentenv.sandboxes import Sandboxes
 
 NO_DEADLINE_SECONDS = 30 * 24 * 3600  # the broker's timeouts end a slow turn or call, and AgentEnv's must not
@@ -63,35 +65,37 @@ class _Prompt(PromptAgentTaskStep):
 
 
 class Run:
-    def __init__(self, task: Task, relay: Relay, sandboxes: Sandboxes) -> None:
+    def __init__(self, task: AgentEnvTask, relay: PollRelay, sandboxes: Sandboxes) -> None:
         self._task = task
         self._relay = relay
         self._sandboxes = sandboxes
         self._context = TaskStepContext()
-        self._held = AsyncExitStack()
+        self._cleanup = AsyncExitStack()
         self._turn_over = asyncio.Event()
         self._relayed = False
         self._deployed = False
 
     async def start(self, sandbox: str | None) -> None:
         steps = [_Hook("first", self._watch), *map(self._played, self._task.steps), _Hook("last", self.check_alive)]
-        spec = EpisodeSpec.from_task(Task(id=self._task.id, version=self._task.version, steps=steps))
-        await self._held.enter_async_context(self._sandboxes.swept())
+        spec = EpisodeSpec.from_task(AgentEnvTask(id=self._task.id, version=self._task.version, steps=steps))
+        await self._cleanup.enter_async_context(self._sandboxes.swept())
         # Starting takes a moment, and if it were cancelled we would never learn which run's records to remove.
         starting = asyncio.create_task(spec.start(sandbox=sandbox))
-        self._held.push_async_callback(self._tear_down, starting)
-        self._episode = await asyncio.shield(starting)
+        self._cleanup.push_async_callback(self._tear_down, starting)
+        self._started = await asyncio.shield(starting)
 
     async def next_turn(self) -> Turn | None:
         """The next turn, or None once the run has been scored and torn down."""
         self._turn_over.set()
         try:
-            turn = await self._episode.next_turn()
+            turn = await self._started.next_turn()
         except EpisodeFailed:
             raise
         except Exception as error:
-            fatal = next((step for step in self._failed_steps() if step["is_fatal"]), None)
-            raise self._blame(fatal) if fatal else self.failure(Kind.ENVIRONMENT_ERROR, "the run", error) from error
+            for step in self._failed_steps():
+                if step["is_fatal"]:
+                    raise self._blame(step) from error
+            raise self.failure(Kind.ENVIRONMENT_ERROR, "the run", error) from error
         # A task may tell AgentEnv to carry on past a failed step. Past one of these, the model had no fair try.
         for step in self._failed_steps():
             if step["step_type"] in (*_DEPLOYS, "prompt_agent"):
@@ -102,7 +106,7 @@ class Run:
 
     async def scores(self) -> dict[str, float]:
         """The finished run's scores by step, with NaN for one that AgentEnv made up."""
-        scores: dict[str, float] = await self._episode.result()
+        scores: dict[str, float] = await self._started.result()
         verifications = self._context.metadata.get("verifications") or {}
         for step in self._task.steps:
             if step.id in scores and _unsound(verifications.get(getattr(step, "verifier_id", None), {})):
@@ -132,7 +136,8 @@ class Run:
         for agent in self._context.deployed_agents:
             if agent.agent_name == agent_name and agent.a2a_url and not (agent.sandbox_id or self._relayed):
                 self._relayed = True
-                agent.a2a_url = await self._held.enter_async_context(self._relay.route(agent.a2a_url, self._turn_over))
+                route = self._relay.route(agent.a2a_url, self._turn_over)
+                agent.a2a_url = await self._cleanup.enter_async_context(route)
         return self._relayed
 
     @staticmethod
@@ -141,17 +146,17 @@ class Run:
 
     async def close(self) -> None:
         """Releases everything, and waits for that even when cancelled, since nobody else would."""
-        closing = asyncio.create_task(self._held.aclose())
+        closing = asyncio.create_task(self._cleanup.aclose())
         try:
             await asyncio.shield(closing)
         except asyncio.CancelledError:
             await asyncio.wait([closing])
             raise
 
-    async def _tear_down(self, starting: Awaitable[Episode]) -> None:
-        episode = await starting
-        await episode.abandon("the episode was closed")
-        await asyncio.to_thread(records.prune, episode.id, self._context)
+    async def _tear_down(self, starting: Awaitable[StartedRun]) -> None:
+        started = await starting
+        await started.abandon("the episode was closed")
+        await asyncio.to_thread(records.prune, started.id, self._context)
 
     async def _watch(self, context: TaskStepContext) -> None:
         self._context = context

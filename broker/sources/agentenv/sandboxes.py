@@ -22,6 +22,7 @@ class Sandboxes:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._older_than: dict[object, set[str]] = {}
+        """For each open episode, the sandboxes that were there before it."""
         self._ending: set[str] = set()
 
     @asynccontextmanager

@@ -33,7 +33,8 @@ def configure(folder: Path, scratch: Path, sandboxes: Path) -> None:
         importlib.import_module(module)
     # Bytecode would be written into the bundle, and beside the temporary copy of a verifier in every episode.
     sys.dont_write_bytecode = True
-    if (config := folder / ".agentenv" / "config.toml").is_file():
+    config = folder / ".agentenv" / "config.toml"
+    if config.is_file():
         os.environ["AGENT_ENV_CONFIG"] = os.environ.get("AGENT_ENV_CONFIG") or str(config)
         sys.path.append(str(folder))
     os.environ["AGENT_ENV_LOCAL_SANDBOX_DIR"] = str(sandboxes)
@@ -55,7 +56,8 @@ def configure(folder: Path, scratch: Path, sandboxes: Path) -> None:
 def _move_state(home: Path) -> None:
     # A store keeps the path that it was built with, so these two go on reading the user's registered entities.
     # A bundle's runs write only to the `@local` stores, which are built after the move, once routing is on.
-    config, users = get_config(), state_root()
+    config = get_config()
+    users = state_root()
     config.get_document_store()
     objects = config.get_object_store()
     os.environ["XDG_STATE_HOME"] = str(home)

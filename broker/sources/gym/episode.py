@@ -31,7 +31,7 @@ from broker.sources.protocol import BadArguments, Episode, SourceFull, parse_arg
 from broker.sources.rows import Row
 from broker.sources.upstream import RELEASE_SECONDS, Reply
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _FULL = (429, 503)
 _GATEWAY = (502, 503, 504)
@@ -79,14 +79,17 @@ class GymEpisode(Episode):
                 async with asyncio.timeout(RELEASE_SECONDS):
                     reply = await self._post("/close_session", self._close_request)
                 if not reply.ok:
-                    logger.warning("a session may be left open: %s", self._answered("/close_session", reply))
+                    log.warning("a session may be left open: %s", self._answered("/close_session", reply))
         except (EpisodeFailed, TimeoutError) as error:
-            logger.warning("a session may be left open on %s: %r", self._replica.upstream.name, error)
+            log.warning("a session may be left open on %s: %r", self._replica.upstream.name, error)
         finally:
             self._replica.episodes -= 1
 
     async def _seed(self, row: Row) -> None:
-        reply = await (self._seed_typed(row) if row.typed else self._send("/seed_session", row.raw))
+        if row.typed:
+            reply = await self._seed_typed(row)
+        else:
+            reply = await self._send("/seed_session", row.raw)
         if not reply.ok:
             reason = self._answered("/seed_session", reply)
             if reply.status in _FULL:
@@ -142,6 +145,7 @@ class GymEpisode(Episode):
     async def _post(
         self, path: str, body: bytes, headers: Mapping[str, str] | None = None, limit: int = MAX_BODY_BYTES
     ) -> Reply:
+        """`_send` for a session that has been seeded, which is lost if its server has gone down since."""
         if self._life != self._replica.life:
             raise EpisodeFailed(Kind.LOST, f"{self._replica.upstream.name} went down after it seeded the episode.")
         reply = await self._send(path, body, headers, limit)

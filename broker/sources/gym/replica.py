@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from broker.episodes import MAX_BODY_BYTES, EpisodeFailed, Kind
-from broker.sources.upstream import Refused, Reply, Upstream
+from broker.sources.upstream import NothingListens, Reply, Upstream
 
 
 class Replica:
@@ -25,7 +25,7 @@ class Replica:
             reply = await self.upstream.request(path, body, headers, limit)
         except EpisodeFailed as failed:
             self.reachable = failed.failure.kind != Kind.LOST
-            if isinstance(failed, Refused):
+            if isinstance(failed, NothingListens):
                 self.life += 1
             raise
         self.reachable = True

@@ -24,7 +24,8 @@ class GymSource(Source):
 
     async def open(self) -> Catalog:
         try:
-            if all(problems := await asyncio.gather(*map(_probe, self._replicas))):
+            problems = await asyncio.gather(*map(_probe, self._replicas))
+            if all(problems):
                 raise BrokerError(f"no Gym server answers: {' '.join(problems)} Start one, or fix the address.")
         except BaseException:
             await self.close()

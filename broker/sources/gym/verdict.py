@@ -14,7 +14,8 @@ _MASKED_FIELDS = ("reward_components", "mask_sample", "failure_kind", "failure_r
 
 def read_verdict(request: bytes, reply: bytes) -> Verdict:
     try:
-        sent, fields = orjson.loads(request), orjson.loads(reply)
+        sent = orjson.loads(request)
+        fields = orjson.loads(reply)
     except orjson.JSONDecodeError as error:  # as Gym's own client, which refuses NaN
         return Verdict.masked(Kind.SCORING_FAILED, f"the server's verify reply is not valid JSON: {error}")
     if not isinstance(fields, dict):
@@ -35,9 +36,11 @@ def read_verdict(request: bytes, reply: bytes) -> Verdict:
 def _failure(fields: dict[str, Any]) -> Failure | None:
     config = fields.get("instance_config")
     if fields.get("mask_sample") or (isinstance(config, dict) and config.get("mask_sample")):
-        kind, reason = Kind.ENVIRONMENT_ERROR, "the server masked the sample and gave no reason."
+        kind = Kind.ENVIRONMENT_ERROR
+        reason = "the server masked the sample and gave no reason."
     elif not isinstance(fields.get("reward"), int | float):
-        kind, reason = Kind.SCORING_FAILED, f"the server's reward is not a number: {fields.get('reward')!r:.100}"
+        kind = Kind.SCORING_FAILED
+        reason = f"the server's reward is not a number: {fields.get('reward')!r:.100}"
     else:
         return None
     return Failure(str(fields.get("failure_kind") or kind), str(fields.get("failure_reason") or reason))

@@ -3,8 +3,8 @@
 from broker.episodes import END_TURN, Answer, EpisodeFailed, Kind, Output, Task, Verdict
 from broker.sources.openenv.connection import Connection, Observation
 from broker.sources.protocol import BadArguments, Episode
-from broker.sources.proxy import raise_if_unreached, shallow_arguments
 from broker.sources.reward import Reward
+from broker.sources.tool_faults import raise_if_unreached, shallow_arguments
 from broker.sources.turns import ENDED, parse_response, turn_output
 
 
@@ -18,7 +18,8 @@ class BundleEpisode(Episode):
     async def reset(self, task: Task) -> None:
         seen = await self._connection.reset({"split": task.split, "index": task.index})
         _raise_if_failed(seen, Kind.DEPLOY_FAILED)
-        if (served := seen.metadata["task"]["name"]) != task.task_id:
+        served = seen.metadata["task"]["name"]
+        if served != task.task_id:
             raise EpisodeFailed(
                 Kind.DEPLOY_FAILED,
                 f'{task.split}[{task.index}] was "{task.task_id}", and the server now has "{served}" there. '

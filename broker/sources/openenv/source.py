@@ -19,7 +19,7 @@ from broker.sources.reward import Reward
 from broker.sources.rows import Row
 from broker.sources.upstream import Upstream
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _BUNDLE_TASK_FIELDS = {"id", "name", "index", "prompt", "system_prompt", "agent"}
 _NO_TASK_API = (404, 405, 501)
@@ -34,7 +34,7 @@ class OpenEnvSource(Source):
 
     async def open(self) -> Catalog:
         try:
-            return await self._survey()
+            return await self._read_catalog()
         except EpisodeFailed as failed:
             raise BrokerError(
                 f"no OpenEnv server answers: {failed.failure.reason} Start one, or fix the address. "
@@ -58,7 +58,7 @@ class OpenEnvSource(Source):
             await connection.abandon()
             raise
 
-    async def _survey(self) -> Catalog:
+    async def _read_catalog(self) -> Catalog:
         splits = await self._list_tasks()
         listed = [(split, index, task) for split, tasks in splits.items() for index, task in enumerate(tasks)]
         if listed and all(isinstance(task, dict) and task.keys() >= _BUNDLE_TASK_FIELDS for *_, task in listed):
@@ -88,7 +88,7 @@ class OpenEnvSource(Source):
         except NoTools as failed:
             raise BrokerError(f"{self._upstream.name} cannot be played: {failed.failure.reason}") from failed
         except (SourceFull, EpisodeFailed) as error:  # a reset may need options that only a row has
-            logger.info("%s could not be probed: %s", self._upstream.name, error)
+            log.info("%s could not be probed: %s", self._upstream.name, error)
         finally:
             await connection.abandon()
 
@@ -100,7 +100,8 @@ class OpenEnvSource(Source):
         base = f"/{quote(names[0], safe='')}"
         splits = {}
         for split in await self._ask(f"{base}/splits") or ():
-            if (reply := await self._ask(f"{base}/tasks", orjson.dumps({"split": split["name"]}))) is None:
+            reply = await self._ask(f"{base}/tasks", orjson.dumps({"split": split["name"]}))
+            if reply is None:
                 return {}
             splits[split["name"]] = reply["tasks"]
         return splits

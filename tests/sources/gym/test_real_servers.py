@@ -8,10 +8,10 @@ import orjson
 import pytest
 
 from broker.episodes import Answer, EpisodeFailed, Kind, Task
-from broker.sources import script
+from broker.sources.check import script
+from broker.sources.check.trial import trial
 from broker.sources.compliance import CHECKS, run_check
 from broker.sources.gym import GymSource
-from broker.sources.trial import trial
 from tests.sources.rollouts import TypedRollout
 from tests.stack import Rollout, Stack, until_usage
 from tests.upstreams import gym_data, gym_server

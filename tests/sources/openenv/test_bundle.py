@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from broker.episodes import Answer, EpisodeFailed, Kind, Task
-from broker.sources import script
+from broker.sources.check import script
 from broker.sources.compliance import CHECKS, Subject
 from broker.sources.openenv import OpenEnvSource
 from broker.sources.spec import SourceSpec

@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 from broker.episodes import BrokerError, Output, Verdict
-from broker.sources.trial import trial
+from broker.sources.check.trial import trial
 from tests.sources.tally import Tally, returning, tally_with
 
 

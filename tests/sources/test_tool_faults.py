@@ -3,7 +3,7 @@ import pytest
 
 from broker.episodes import EpisodeFailed, Kind, Output
 from broker.sources import BadArguments
-from broker.sources.proxy import raise_if_unreached, shallow_arguments
+from broker.sources.tool_faults import raise_if_unreached, shallow_arguments
 
 HTTPX_ERRORS = [name for name, each in vars(httpx).items() if httpx.HTTPError in getattr(each, "__mro__", ())]
 

@@ -54,7 +54,8 @@ def answer(task: Task, played: Sequence[tuple[Call, Output]] = ()) -> Answer:
         return Answer(REPLY)
     items: list[dict[str, Any]] = []
     for number, ((name, arguments), output) in enumerate(played):
-        call_id, written = f"call_{number}", arguments.decode(errors="replace")
+        call_id = f"call_{number}"
+        written = arguments.decode(errors="replace")
         items.append({"type": "function_call", "call_id": call_id, "name": name, "arguments": written})
         items.append({"type": "function_call_output", "call_id": call_id, "output": output.text})
     content = [{"type": "output_text", "text": REPLY, "annotations": []}]

@@ -10,26 +10,26 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from broker.episodes import BrokerError, Catalog, EpisodeFailed, Output, Task, TaskIndex, Tool, Verdict
-from broker.sources import script
-from broker.sources.compliance import catalog_problem, tools_problem, verdict_problem
+from broker.sources.check import script
+from broker.sources.check.compliance import catalog_problem, tools_problem, verdict_problem
+from broker.sources.check.script import Call
 from broker.sources.protocol import Source, SourceFull
-from broker.sources.script import Call
 
 T = TypeVar("T")
 
 
 @dataclass
-class Play:
+class Playthrough:
     tools: Sequence[Tool] | None = None
     calls: list[tuple[Call, Output]] = field(default_factory=list)
     verdict: Verdict | None = None
 
 
 @dataclass
-class Report:
+class TrialReport:
     catalog: Catalog | None = None
     task: Task | None = None
-    plays: list[Play] = field(default_factory=list)
+    plays: list[Playthrough] = field(default_factory=list)
     timings: dict[str, list[float]] = field(default_factory=dict)
     """Seconds for each `open`, `deploy`, `call`, `score` and `close`."""
     problems: list[str] = field(default_factory=list)
@@ -42,8 +42,7 @@ class Report:
     def lines(self) -> list[str]:
         rows: list[tuple[str, str]] = []
         if self.catalog is not None:
-            splits = [f"{name} ({len(tasks)})" for name, tasks in TaskIndex(self.catalog).splits.items()]
-            rows.append(("splits", ", ".join(splits) or ("none: each row is its own task" * self.catalog.whole_rows)))
+            rows.append(("splits", _splits(self.catalog)))
         if self.task is not None and self.task.split:
             rows.append(("task", f"{self.task.split}[{self.task.index}] {self.task.task_id}"))
         if self.plays:
@@ -61,14 +60,16 @@ class _Stopped(Exception):
     """The trial cannot go on. The report says why."""
 
 
-async def trial(source: Source, *, split: str = "", index: int = 0, row: bytes = b"", timeout: float) -> Report:
+async def trial(source: Source, *, split: str = "", index: int = 0, row: bytes = b"", timeout: float) -> TrialReport:
     """Opens `source`, plays one task twice with made-up arguments, and closes it. Each step has `timeout` seconds."""
     run = _Trial(source, timeout)
     try:
-        catalog = run.report.catalog = await run.step("open", source.open())
+        catalog = await run.step("open", source.open())
+        run.report.catalog = catalog
         try:
             run.refuse(catalog_problem(catalog))
-            task = run.report.task = script.choose_task(catalog, split, index, row)
+            task = script.choose_task(catalog, split, index, row)
+            run.report.task = task
             await run.play(catalog, task)
             await run.play(catalog, task)
         except BrokerError as error:
@@ -83,19 +84,20 @@ async def trial(source: Source, *, split: str = "", index: int = 0, row: bytes =
 
 class _Trial:
     def __init__(self, source: Source, timeout: float) -> None:
-        self.report = Report()
+        self.report = TrialReport()
         self._source = source
         self._timeout = timeout
 
     async def play(self, catalog: Catalog, task: Task) -> None:
-        play = Play()
+        play = Playthrough()
         self.report.plays.append(play)
         episode = await self.step("deploy", self._source.start(task))
         try:
             play.tools = episode.tools
             self.refuse(tools_problem(episode))
             for call in script.example_calls(self.report.plays[0].tools or ()):
-                play.calls.append((call, await self.step("call", script.send(episode, call, catalog))))
+                output = await self.step("call", script.send(episode, call, catalog))
+                play.calls.append((call, output))
             play.verdict = await self.step("score", episode.score(script.answer(task, play.calls)))
         finally:
             await self.step("close", episode.close())
@@ -134,13 +136,21 @@ def _explained(step: str, error: Exception) -> str:
     return f"{step} raised {type(error).__name__}: {error}"
 
 
-def _described(play: Play) -> list[tuple[str, str]]:
+def _splits(catalog: Catalog) -> str:
+    if catalog.whole_rows and not catalog.tasks:
+        return "none: each row is its own task"
+    return ", ".join(f"{name} ({len(tasks)})" for name, tasks in TaskIndex(catalog).splits.items())
+
+
+def _described(play: Playthrough) -> list[tuple[str, str]]:
     rows = []
     if play.tools is not None:
         rows.append(("tools", ", ".join(tool.name for tool in play.tools) or "none"))
     for (name, arguments), output in play.calls:
         text = output.text if len(output.text) <= 80 else f"{output.text[:77]}..."
-        rows.append(("call", f"{name} {arguments.decode()} -> {'error: ' * output.is_error}{text}"))
+        if output.is_error:
+            text = f"error: {text}"
+        rows.append(("call", f"{name} {arguments.decode()} -> {text}"))
     if play.verdict is not None and play.verdict.failure is None:
         text = f"reward {play.verdict.reward:g}"
         for label, numbers in (("components", play.verdict.components), ("scores", play.verdict.scores)):
@@ -150,7 +160,7 @@ def _described(play: Play) -> list[tuple[str, str]]:
     return rows
 
 
-def _determinism(first: Play, second: Play) -> str:
+def _determinism(first: Playthrough, second: Playthrough) -> str:
     differences = [
         f"the output of {call[0]}"
         for (call, mine), (_, theirs) in zip(first.calls, second.calls, strict=True)

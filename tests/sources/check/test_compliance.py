@@ -8,7 +8,8 @@ import math
 import pytest
 
 from broker.episodes import Catalog, Failure, Output, Task, Tool, Verdict
-from broker.sources import SourceFull, compliance
+from broker.sources import SourceFull
+from broker.sources.check import compliance
 from broker.sources.compliance import CHECKS, NotCompliant, run_check
 from broker.sources.spec import SourceSpec
 from tests.sources.tally import ADD, Tally, returning, tally_with

@@ -27,7 +27,8 @@ def shallow_arguments(arguments: bytes) -> dict[str, Any]:
     level: list[Any] = [parsed]
     for _ in range(_MAX_NESTING):
         values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
-        if not (level := [value for value in values if isinstance(value, dict | list)]):
+        level = [value for value in values if isinstance(value, dict | list)]
+        if not level:
             return parsed
     raise BadArguments(f"The arguments are nested more than {_MAX_NESTING} deep.")
 

@@ -25,7 +25,7 @@ class _Agent:
     turn_over: asyncio.Event
 
 
-class Relay:
+class PollRelay:
     def __init__(self) -> None:
         self._agents: dict[str, _Agent] = {}
 
@@ -56,12 +56,13 @@ class Relay:
             del self._agents[key]
 
     async def _pass_on(self, request: web.Request) -> web.Response:
-        key, path = request.match_info["key"], request.match_info["path"]
-        if (agent := self._agents.get(key)) is None:
+        key = request.match_info["key"]
+        agent = self._agents.get(key)
+        if agent is None:
             return web.Response(status=404)
         try:
             body = await request.read()
-            if path == "a2a" and orjson.loads(body).get("method") == "tasks/get":
+            if request.match_info["path"] == "a2a" and orjson.loads(body).get("method") == "tasks/get":
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(agent.turn_over.wait(), _LONGEST_HOLD_SECONDS)
             url = agent.url + request.raw_path.removeprefix(f"/{key}")

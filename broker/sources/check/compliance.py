@@ -1,0 +1,192 @@
+"""The compliance suite: what every source must do, as checks that need no test framework.
+
+A check holds at most two episodes at once, and the task that it plays must be deterministic.
+"""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from broker.episodes import TOOL_NAME, Catalog, EpisodeFailed, Output, Task, TaskIndex, Verdict
+from broker.sources.check import script
+from broker.sources.check.script import Call
+from broker.sources.protocol import Episode, Source, SourceFull
+
+T = TypeVar("T")
+_RETRY_SECONDS = 0.1
+
+
+class NotCompliant(AssertionError):
+    """The source broke a rule. The message says which."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An open source, and what to play on it. One subject can serve every check."""
+
+    source: Source
+    catalog: Catalog
+    row: bytes = b""
+    """The row to play, if the source takes whole rows. Otherwise its first task is played."""
+    calls: Sequence[Call] = ()
+    """Calls that change the episode's state and then show it. By default each tool is called once."""
+
+    @property
+    def task(self) -> Task:
+        return script.choose_task(self.catalog, row=self.row)
+
+    @contextlib.asynccontextmanager
+    async def episode(self) -> AsyncIterator[Episode]:
+        while True:
+            try:
+                episode = await _apart(self.source.start(self.task))
+                break
+            except SourceFull:
+                await asyncio.sleep(_RETRY_SECONDS)
+        try:
+            yield episode
+        finally:
+            await _apart(episode.close())
+
+    async def play(self, episode: Episode, calls: Sequence[Call] = ()) -> list[tuple[Call, Output]]:
+        calls = calls or self.calls or script.example_calls(episode.tools)
+        return [(call, await _apart(script.send(episode, call, self.catalog))) for call in calls]
+
+    async def score(self, episode: Episode, played: Sequence[tuple[Call, Output]] = ()) -> Verdict:
+        return await _apart(episode.score(script.answer(self.task, played)))
+
+
+Check = Callable[[Subject], Awaitable[None]]
+
+
+async def run_check(
+    check: Check, source: Source, *, row: bytes = b"", calls: Sequence[Call] = (), timeout: float = 300
+) -> None:
+    """Opens `source`, runs one of `CHECKS` on it and closes it. Raises `NotCompliant` if the check fails."""
+    try:
+        async with asyncio.timeout(timeout) as clock:
+            catalog = await source.open()
+            try:
+                await check(Subject(source, catalog, row, calls))
+            finally:
+                await source.close()
+    except EpisodeFailed as failed:
+        raise NotCompliant(f"the episode failed ({failed.failure.kind}): {failed.failure.reason}") from failed
+    except TimeoutError:
+        if not clock.expired():
+            raise
+        raise NotCompliant(f"the check took over {timeout:g} s: the source hangs, or stays full.") from None
+
+
+def catalog_problem(catalog: Catalog) -> str:
+    if catalog.whole_rows == bool(catalog.tasks):
+        return "a catalog must either list tasks or set whole_rows."
+    for split, tasks in TaskIndex(catalog).splits.items():
+        if not split:
+            return "a task has no split."
+        if [task.index for task in tasks] != list(range(len(tasks))):
+            return f'the indexes of split "{split}" do not count from 0, each once.'
+    return ""
+
+
+def tools_problem(episode: Episode) -> str:
+    names = [tool.name for tool in episode.tools]
+    for tool in episode.tools:
+        if not TOOL_NAME.fullmatch(tool.name):
+            return f"the tool name {tool.name!r} does not match {TOOL_NAME.pattern}."
+        if names.count(tool.name) > 1:
+            return f"two tools are named {tool.name!r}."
+        if tool.parameters.get("type", "object") != "object":
+            return f"the parameters of {tool.name!r} are not an object's schema."
+    return ""
+
+
+def verdict_problem(verdict: Verdict) -> str:
+    if verdict.failure is not None:
+        if verdict.reward or verdict.components:
+            return "a masked verdict has a reward."
+        return "" if verdict.failure.kind and verdict.failure.reason else "a masked verdict needs a kind and a reason."
+    if not all(map(math.isfinite, [verdict.reward, *verdict.components.values(), *verdict.scores.values()])):
+        return f"the verdict has a number that is not finite: {verdict}"
+    if verdict.components and not math.isclose(sum(verdict.components.values()), verdict.reward, abs_tol=1e-9):
+        return f"the components {dict(verdict.components)} do not add up to the reward {verdict.reward}."
+    return ""
+
+
+async def the_catalog_is_well_formed(subject: Subject) -> None:
+    _refuse(catalog_problem(subject.catalog))
+
+
+async def tools_are_well_formed_and_an_episode_closes_unscored(subject: Subject) -> None:
+    async with subject.episode() as episode:
+        _refuse(tools_problem(episode))
+
+
+async def scoring_gives_a_finite_reward_that_adds_up_or_a_mask(subject: Subject) -> None:
+    async with subject.episode() as episode:
+        _refuse(verdict_problem(await subject.score(episode)))
+
+
+async def the_policys_mistakes_are_answered_and_scored(subject: Subject) -> None:
+    async with subject.episode() as episode:
+        unknown = await subject.play(episode, [("no_such_tool", b"{}")])
+        names = [tool.name for tool in episode.tools]
+        mistakes = [(name, arguments) for name in names for arguments in (b"{not json", b"[1]", b'{"no_such": 1}')]
+        try:
+            played = [*unknown, *await subject.play(episode, mistakes)]
+        except Exception as error:
+            raise NotCompliant(f"bad arguments failed the episode: {error!r}. Raise BadArguments.") from error
+        verdict = await subject.score(episode, played)
+        if failure := verdict.failure:
+            raise NotCompliant(f"the policy's mistakes were masked ({failure.kind}): {failure.reason}")
+
+
+async def episodes_do_not_share_state(subject: Subject) -> None:
+    async with subject.episode() as first, subject.episode() as second:
+        played = [await subject.play(first), await subject.play(second)]
+        for (call, mine), (_, theirs) in zip(*played, strict=True):
+            if mine != theirs:
+                raise NotCompliant(f"{call[0]} answered {mine.text!r:.200}, but in a twin episode {theirs.text!r:.200}")
+        one = await subject.score(first, played[0])
+        other = await subject.score(second, played[1])
+        if one.reward != other.reward or bool(one.failure) != bool(other.failure):
+            raise NotCompliant(f"twin episodes made the same calls, and ended in {one} and {other}.")
+
+
+async def a_cancelled_start_ends_and_leaves_the_source_usable(subject: Subject) -> None:
+    for seconds in (0, 0.002, 0.05):  # before, and at two depths into, the deploy
+        starting = asyncio.create_task(subject.source.start(subject.task))
+        try:
+            await asyncio.wait([starting], timeout=seconds)
+        finally:
+            cancelled = starting.cancel()
+        [outcome] = await asyncio.gather(starting, return_exceptions=True)
+        if isinstance(outcome, Episode):
+            await outcome.close()
+        if cancelled and not starting.cancelled():
+            raise NotCompliant(f"a cancelled start gave {outcome!r}. Let the CancelledError through.")
+    async with subject.episode() as episode:
+        await subject.play(episode)
+
+
+CHECKS: Sequence[Check] = (
+    the_catalog_is_well_formed,
+    tools_are_well_formed_and_an_episode_closes_unscored,
+    scoring_gives_a_finite_reward_that_adds_up_or_a_mask,
+    the_policys_mistakes_are_answered_and_scored,
+    episodes_do_not_share_state,
+    a_cancelled_start_ends_and_leaves_the_source_usable,
+)
+
+
+def _refuse(problem: str) -> None:
+    if problem:
+        raise NotCompliant(problem)
+
+
+async def _apart(operation: Coroutine[Any, Any, T]) -> T:
+    """Runs `operation` in a task of its own, as a worker does."""
+    return await asyncio.create_task(operation)
