@@ -18,9 +18,11 @@ class DrainOptions(DialOptions):
 
 def drain(arguments: argparse.Namespace) -> None:
     options = read_options(DrainOptions, arguments)
-    print(f"draining, with {asyncio.run(options.admin().drain(options.timeout))} episodes open")
+    still_open = asyncio.run(options.admin().drain(options.timeout))
+    print(f"draining, with {still_open} episodes open")
 
 
 def reload(arguments: argparse.Namespace) -> None:
-    asyncio.run(read_options(DialOptions, arguments).admin().reload())
+    options = read_options(DialOptions, arguments)
+    asyncio.run(options.admin().reload())
     print("reloaded")

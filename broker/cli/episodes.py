@@ -6,7 +6,7 @@ import contextlib
 import json
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
@@ -32,7 +32,9 @@ class EpisodesOptions(JsonOptions, DialOptions):
 
 def run(arguments: argparse.Namespace) -> None:
     options = read_options(EpisodesOptions, arguments)
-    limit = options.limit if options.limit is not None else 0 if options.as_json else 50
+    limit = options.limit
+    if limit is None:
+        limit = 0 if options.as_json else 50
     query = pb.ListEpisodesRequest(
         episode=arguments.episode.strip().lower(),
         bundle=options.bundle,
@@ -49,11 +51,9 @@ def run(arguments: argparse.Namespace) -> None:
         for row in rows:
             print(json.dumps(row))
     elif query.episode:
-        _print_table(
-            [{"at": _local(row.pop("at")), "after": f"{row.pop('after'):.3f}", **_merged(row)} for row in rows]
-        )
+        _print_table([_event_cells(row) for row in rows])
     else:
-        _print_table([_brief(row) for row in rows])
+        _print_table([_episode_cells(row) for row in rows])
         if len(rows) == limit > 0:
             print(f"(the newest {limit}; see --limit)")
 
@@ -81,7 +81,8 @@ def _since(text: str) -> float:
 
 
 def _summary(episode: pb.ListEpisodesResponse) -> dict[str, Any]:
-    first, last = episode.events[0], episode.events[-1]
+    first = episode.events[0]
+    last = episode.events[-1]
     ended = last.HasField("ended")
     outcome = _outcome(last.ended) if ended else {"state": "open"}
     times = {"seeded_at": first.at, "seconds": round((last.at if ended else time.time()) - first.at, 3)}
@@ -125,21 +126,33 @@ def _timeline(episode: pb.ListEpisodesResponse) -> Iterator[dict[str, Any]]:
         yield {"at": event.at, "after": round(event.at - episode.events[0].at, 3), "event": kind, **details}
 
 
-def _merged(row: dict[str, Any]) -> dict[str, Any]:
-    if "arguments" in row:
-        row["arguments"] = row["arguments"][:_SHOWN_WIDTH]
-    return {"event": row.pop("event"), "details": " ".join(f"{name}={value}" for name, value in row.items())}
+def _event_cells(row: dict[str, Any]) -> dict[str, Any]:
+    details = {name: value for name, value in row.items() if name not in ("at", "after", "event")}
+    if "arguments" in details:
+        details["arguments"] = details["arguments"][:_SHOWN_WIDTH]
+    return {
+        "at": _local(row["at"]),
+        "after": f"{row['after']:.3f}",
+        "event": row["event"],
+        "details": " ".join(f"{name}={value}" for name, value in details.items()),
+    }
 
 
-def _brief(row: dict[str, Any]) -> dict[str, Any]:
-    failure = f"{row['failure_kind']}: {row['failure_reason']}"[:_SHOWN_WIDTH] if "failure_kind" in row else None
+def _episode_cells(row: dict[str, Any]) -> dict[str, Any]:
+    if row["state"] == "masked":
+        verdict = f"{row['failure_kind']}: {row['failure_reason']}"[:_SHOWN_WIDTH]
+    elif row["state"] == "scored":
+        verdict = f"{row['reward']:g}"
+    else:
+        verdict = "open"
     return {
         "episode": row["episode"],
         "seeded": _local(row["seeded_at"]),
-        **{name: row[name] for name in ("bundle", "job")},
+        "bundle": row["bundle"],
+        "job": row["job"],
         "task": row["task_id"] or "-",
         "seconds": f"{row['seconds']:.1f}",
-        "verdict": failure or (f"{row['reward']:g}" if "reward" in row else "open"),
+        "verdict": verdict,
     }
 
 
@@ -147,12 +160,13 @@ def _local(at: float) -> str:
     return datetime.fromtimestamp(at).isoformat(" ", "seconds")
 
 
-def _print_table(rows: Iterable[dict[str, Any]]) -> None:
+def _print_table(rows: list[dict[str, Any]]) -> None:
     """Never wrapped or cut, so that an id can be copied and a line can be searched for."""
-    rows = list(rows)
     if not rows:
-        return print("no episodes")
-    lines = [[name.upper() for name in rows[0]], *([printable(str(cell)) for cell in row.values()] for row in rows)]
+        print("no episodes")
+        return
+    lines = [[name.upper() for name in rows[0]]]
+    lines += [[printable(str(cell)) for cell in row.values()] for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())

@@ -33,7 +33,8 @@ def read_tasks(path: Path) -> Iterator[Task]:
     for where, row in read_rows(path):
         typed = row.get("task_input")
         data = typed.get("task_data") if isinstance(typed, dict) else row
-        if not (task := Task.named_by(data if isinstance(data, dict) else {})).split:
+        task = Task.named_by(data if isinstance(data, dict) else {})
+        if not task.split:
             raise BrokerError(
                 f'{where} needs a "split" and a whole-number "index". Write rows with `gym-facade export`.'
             )

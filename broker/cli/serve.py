@@ -14,7 +14,7 @@ def _announce(address: str) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from broker.service.server import serve
+    from broker.service.server import serve  # here, so that the other commands start without it
 
     settings = read_settings(arguments)
     start_logging(settings.options)

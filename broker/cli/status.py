@@ -34,7 +34,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 async def _show(options: StatusOptions) -> None:
-    client, console = options.admin(), Console()
+    client = options.admin()
+    console = Console()
     status = await client.status()
     if options.watch and options.as_json:
         await _print_lines(client, status)

@@ -7,6 +7,7 @@ from broker.client.options import DialOptions
 from broker.console.logs import start_logging
 from broker.console.options import File, LogOptions, Positive, Seconds, option, read_options
 from broker.settings import DRAIN_TIMEOUT, state_home
+from broker.workers.scratch import new_worker_id, self_cleaning
 
 
 class WorkerOptions(LogOptions, DialOptions):
@@ -17,8 +18,8 @@ class WorkerOptions(LogOptions, DialOptions):
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from broker.workers.process import play
-    from broker.workers.scratch import new_worker_id, self_cleaning
+    # Here, so that the other commands start without them.
+    from broker.workers.process import run_worker
     from broker.workers.worker import Assignment
 
     options = read_options(WorkerOptions, arguments)
@@ -35,4 +36,4 @@ def run(arguments: argparse.Namespace) -> None:
     # By host, since a cluster's home folders are often shared.
     root = (options.state_dir or state_home()) / f"workers-on-{socket.gethostname()}"
     with self_cleaning(root, assignment.id) as scratch:
-        play(assignment, scratch, options.drain_timeout)
+        run_worker(assignment, scratch, options.drain_timeout)

@@ -17,12 +17,15 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        level, message = record.levelname.lower(), record.getMessage()
+        level = record.levelname.lower()
+        message = record.getMessage()
         subjects = {name: getattr(record, name) for name in _SUBJECTS if hasattr(record, name)}
         trace = self.formatException(record.exc_info) if record.exc_info else ""
         if self._as_json:
             entry = {"time": time, "level": level, "message": message, **subjects}
-            return json.dumps(entry | {"traceback": trace} if trace else entry)
+            if trace:
+                entry["traceback"] = trace
+            return json.dumps(entry)
         line = " ".join([time, level, message, *(f"{name}={value}" for name, value in subjects.items())])
         return "\n  ".join(map(printable, [line, *trace.splitlines()]))
 

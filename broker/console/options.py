@@ -41,7 +41,8 @@ def _check_address(address: str) -> str:
     return address
 
 
-def _not_a_flag(value: object) -> object:
+def _not_a_boolean(value: object) -> object:
+    """pydantic would read TOML's `true` as 1."""
     if isinstance(value, bool):
         raise ValueError("it must be a number")
     return value
@@ -53,9 +54,9 @@ def _beside_config(path: Path, info: ValidationInfo) -> Path:
 
 
 Address = Annotated[str, AfterValidator(_check_address)]
-Seconds = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_not_a_flag)]
-Count = Annotated[int, Field(ge=0, le=_MAX_COUNT), BeforeValidator(_not_a_flag)]
-Positive = Annotated[int, Field(ge=1, le=_MAX_COUNT), BeforeValidator(_not_a_flag)]
+Seconds = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_not_a_boolean)]
+Count = Annotated[int, Field(ge=0, le=_MAX_COUNT), BeforeValidator(_not_a_boolean)]
+Positive = Annotated[int, Field(ge=1, le=_MAX_COUNT), BeforeValidator(_not_a_boolean)]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 File = Annotated[Path, AfterValidator(_beside_config)]
 lower_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
@@ -93,10 +94,14 @@ def _fields(model: type[Options]) -> dict[str, FieldInfo]:
     return {field.alias or name: field for name, field in model.model_fields.items()}
 
 
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def add_flags(parser: argparse.ArgumentParser, model: type[Options]) -> None:
     parser.add_argument("--config", metavar="FILE", help="a TOML file with any of these flags as keys")
     for name, field in flags(model).items():
-        flag = "--" + name.replace("_", "-")
+        flag = _flag(name)
         if field.title:
             default = f"{field.default:g}" if isinstance(field.default, float) else field.default
             shown = "" if default in (None, "") else f" (default: {default})"
@@ -116,12 +121,18 @@ def read_options(model: type[Model], arguments: argparse.Namespace) -> Model:
     folders = dict.fromkeys(values, path.parent) if path else {}
     origins: dict[str, str] = {}
     for name in flags(model):
-        variable, flag = ENV_PREFIX + name.upper(), "--" + name.replace("_", "-")
-        for origin, value in ((variable, os.environ.get(variable) or None), (flag, getattr(arguments, name))):
+        variable = ENV_PREFIX + name.upper()
+        weakest_first = {variable: os.environ.get(variable) or None, _flag(name): getattr(arguments, name)}
+        for origin, value in weakest_first.items():
             if value is not None:
-                values[name], origins[name] = value, origin
-                folders.pop(name, None)
-    return validated(model, values, lambda key: origins.get(key.replace("-", "_")) or f"{path}: {key}", folders)
+                values[name] = value
+                origins[name] = origin
+                folders.pop(name, None)  # only a path from the file is relative to the file
+
+    def origin_of(key: str) -> str:
+        return origins.get(key.replace("-", "_")) or f"{path}: {key}"
+
+    return validated(model, values, origin_of, folders)
 
 
 def validated(
@@ -131,10 +142,11 @@ def validated(
         return model.model_validate(values, context=folders)
     except ValidationError as errors:
         error = errors.errors()[0]
-        key = ".".join(map(str, error["loc"][:-1])) + "." + str(error["loc"][-1]).replace("_", "-")
+        *tables, name = map(str, error["loc"])
+        key = ".".join([*tables, name.replace("_", "-")])
         problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
         shown = "is missing" if error["type"] == "missing" else f"is {error['input']!r:.80}, but {problem}"
-        raise BrokerError(f"{origin(key.removeprefix('.'))} {shown}.") from None
+        raise BrokerError(f"{origin(key)} {shown}.") from None
 
 
 def read_bytes(path: Path, what: str, limit: int = MAX_CONFIG_BYTES) -> bytes:
@@ -157,7 +169,8 @@ def read_text(path: Path, what: str, limit: int = MAX_CONFIG_BYTES) -> str:
 
 def read_token(path: Path | None, variable: str) -> str:
     """A token from its file, or else from the environment. Tokens are never flags, which other users can see."""
-    token = (read_text(path, "the token file") if path else os.environ.get(ENV_PREFIX + variable, "")).strip()
+    text = read_text(path, "the token file") if path else os.environ.get(ENV_PREFIX + variable, "")
+    token = text.strip()
     if (path and not token) or not (token.isascii() and token.isprintable()):
         raise BrokerError(f"{path or ENV_PREFIX + variable} must hold one token: a single line of ASCII.")
     return token
@@ -182,11 +195,19 @@ def _keys(model: type[Options], table: Mapping[str, Any], where: str) -> dict[st
             near = difflib.get_close_matches(name, fields, n=1)
             fix = f'Did you mean "{near[0].replace("_", "-")}"?' if near else "See --help for the settings."
             raise BrokerError(f'{where}: "{key}" is not a setting here. {fix}')
-        entry = (*get_args(fields[name].annotation), None, None)[1]
-        if isinstance(entry, type) and issubclass(entry, Options) and isinstance(value, dict):
+        entry = _entry_model(fields[name])
+        if entry and isinstance(value, dict):
             value = {
                 title: _keys(entry, inner, f"{where}: [{name}.{title}]") if isinstance(inner, dict) else inner
                 for title, inner in value.items()
             }
         values[name] = value
     return values
+
+
+def _entry_model(field: FieldInfo) -> type[Options] | None:
+    """For a table of tables, such as `[bundles.NAME]`, the model of each inner one."""
+    match get_args(field.annotation):
+        case (_, type() as entry, *_) if issubclass(entry, Options):
+            return entry
+    return None

@@ -1,7 +1,11 @@
 """The journal's file: its format, and every statement that reads or writes it.
 
-One table holds one `Event` message a row. A group of events is one INSERT, so a commit is a single call into SQLite
-and gives up the GIL once. A file that cannot be understood is reported and never changed.
+One table holds one `Event` message a row, numbered by `seq`. A row's `mark` says whether the event is its episode's
+seed, its end or any other. Only seeds and ends are indexed, so the calls between them are cheap to write. SQLite uses
+that index only for a query that repeats its condition, which is why queries say `mark > 0 AND mark = ...`.
+
+A group of events is one INSERT, so a commit is a single call into SQLite and gives up the GIL once. A file that cannot
+be understood is reported and never changed.
 """
 
 import contextlib
@@ -18,7 +22,9 @@ from broker.wire import broker_pb2 as pb
 
 FILE_NAME = "journal.sqlite"
 FORMAT = 1
-SEED, END, OTHER = 1, 2, 0
+OTHER = 0
+SEED = 1
+END = 2
 COLUMNS = 3
 
 _APPLICATION_ID = int.from_bytes(b"EpBr")
@@ -35,13 +41,15 @@ _ROWS_PER_PRUNE = 20_000
 _ROWS_PER_PAGE = 500
 _SHOWN_ARGUMENT_BYTES = 4096
 _END_OF = f"SELECT {{}} FROM events e WHERE e.episode = s.episode AND e.mark > 0 AND e.mark = {END} AND e.seq > s.seq"
+"""A subquery for the end that follows the seed `s`. Its `{}` is what to select."""
 
 
 class Store:
     """One connection. Use it from one thread at a time."""
 
     def __init__(self, folder: Path, *, writable: bool = False) -> None:
-        self.path = path = folder / FILE_NAME
+        path = folder / FILE_NAME
+        self.path = path
         if writable:
             path.touch(mode=0o600)
         elif not path.is_file():
@@ -79,7 +87,8 @@ class Store:
             self._db.executescript(f"PRAGMA journal_mode = WAL; {_SCHEMA}")
         if self._value("PRAGMA application_id") != _APPLICATION_ID:
             raise sqlite3.DatabaseError("it is some other program's database")
-        if (found := self._value("PRAGMA user_version")) > FORMAT:
+        found = self._value("PRAGMA user_version")
+        if found > FORMAT:
             raise BrokerError(
                 f"the journal {self.path} has format {found}, and this release reads up to format {FORMAT}. "
                 "Upgrade episode-broker, or choose another --state-dir."
@@ -102,13 +111,18 @@ class Store:
             # The last event stays, so that numbering goes on from it.
             stop = min(first + _ROWS_PER_PRUNE, keep_from, self.last_seq())
             if pages * self._value("PRAGMA page_size") > max_bytes:
-                stop = min(stop, first + 1 + (self.last_seq() - first) // 10)
+                a_tenth = 1 + (self.last_seq() - first) // 10
+                stop = min(stop, first + a_tenth)
             else:
-                with contextlib.closing(
-                    self._db.execute("SELECT seq, event FROM events WHERE seq < ?", [stop])
-                ) as rows:
-                    stop = next((seq for seq, event in rows if pb.Event.FromString(event).at >= cutoff), stop)
-            return stop > first and self._db.execute("DELETE FROM events WHERE seq < ?", [stop]).rowcount > 0
+                stop = self._first_since(cutoff, before=stop)
+            if stop <= first:
+                return False
+            return self._db.execute("DELETE FROM events WHERE seq < ?", [stop]).rowcount > 0
+
+    def _first_since(self, cutoff: float, before: int) -> int:
+        """The number of the first event at or after `cutoff`, and at most `before`."""
+        with contextlib.closing(self._db.execute("SELECT seq, event FROM events WHERE seq < ?", [before])) as rows:
+            return next((seq for seq, event in rows if pb.Event.FromString(event).at >= cutoff), before)
 
     def last_seq(self) -> int:
         with self.explained():
@@ -130,11 +144,15 @@ class Store:
                 f"AND NOT EXISTS ({_END_OF.format(1)}) ORDER BY seq"
             ).fetchall()
             found: dict[str, tuple[int, list[pb.Event]]] = {episode: (seq, []) for episode, seq in seeds}
-            if seeds:
-                query = "SELECT seq, episode, event FROM events WHERE seq >= ?"
-                for seq, episode, event in self._db.execute(query, [seeds[0][1]]):
-                    if episode in found and seq >= found[episode][0]:
-                        found[episode][1].append(pb.Event.FromString(event))
+            if not seeds:
+                return found
+            _, earliest = seeds[0]
+            rows = self._db.execute("SELECT seq, episode, event FROM events WHERE seq >= ?", [earliest])
+            for seq, episode, event in rows:
+                if episode in found:
+                    seed_seq, events = found[episode]
+                    if seq >= seed_seq:
+                        events.append(pb.Event.FromString(event))
             return found
 
     def episodes(self, query: pb.ListEpisodesRequest) -> Iterator[pb.ListEpisodesResponse]:
@@ -143,12 +161,17 @@ class Store:
             yield from itertools.islice(found, query.limit or None)
 
     def _timeline(self, episode: str) -> Iterator[pb.ListEpisodesResponse]:
-        marks = self._db.execute("SELECT seq, mark FROM events WHERE episode = ? AND mark > 0 ORDER BY seq", [episode])
-        if rows := marks.fetchall():
-            first, last = rows[0][0], rows[-1][0] if rows[-1][1] == END else self.last_seq()
-            query = "SELECT event FROM events WHERE seq BETWEEN ? AND ? AND episode = ?"
-            events = [_brief(event) for (event,) in self._db.execute(query, [first, last, episode])]
-            yield pb.ListEpisodesResponse(episode=episode, events=events)
+        query = "SELECT seq, mark FROM events WHERE episode = ? AND mark > 0 ORDER BY seq"
+        marks = self._db.execute(query, [episode]).fetchall()
+        if not marks:
+            return
+        first, _ = marks[0]
+        last, last_mark = marks[-1]
+        if last_mark != END:
+            last = self.last_seq()
+        query = "SELECT event FROM events WHERE seq BETWEEN ? AND ? AND episode = ?"
+        events = [_brief(event) for (event,) in self._db.execute(query, [first, last, episode])]
+        yield pb.ListEpisodesResponse(episode=episode, events=events)
 
     def _summaries(self, query: pb.ListEpisodesRequest) -> Iterator[pb.ListEpisodesResponse]:
         # In pages, so that a slow reader never keeps the write-ahead log from being recycled.

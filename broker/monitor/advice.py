@@ -8,12 +8,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from broker.monitor.wording import duration, percent, quoted
+from broker.monitor.wording import duration, excerpt, percent
 from broker.wire import broker_pb2 as pb
 
 _NOTICEABLE = 0.5
 """Seconds of an episode below which nothing is called slow."""
-_SLOW_SHARE, _QUEUE_SHARE, _MODEL_SHARE, _IDLE_SHARE = 0.5, 0.2, 2 / 3, 0.25
+# The share of an episode's time from which a phase is named, and of a bundle's slots from which idle episodes are.
+_SLOW_SHARE = 0.5
+_QUEUE_SHARE = 0.2
+_MODEL_SHARE = 2 / 3
+_IDLE_SHARE = 0.25
 _SLOW = {
     "deploy": ("Slow deploys", "Deploy ahead of each step with `episode-broker warm`, or make the start-up lighter."),
     "tools": ("Slow tools", "Raise --workers if they are short of CPU; `episode-broker episodes ID` times each call."),
@@ -60,7 +64,7 @@ def advise(bundle: pb.BundleStatus, status: pb.StatusResponse, evidence: Evidenc
 
 def _cannot_start(bundle: pb.BundleStatus, status: pb.StatusResponse) -> str:
     if bundle.failing:
-        cause = quoted(bundle.failing).removesuffix(".")
+        cause = excerpt(bundle.failing).removesuffix(".")
         return f"Episodes cannot start: {cause}. Try the source with `episode-broker check`."
     health = {worker.health for worker in status.workers if worker.bundle == bundle.name}
     if "ready" in health:
@@ -71,8 +75,10 @@ def _cannot_start(bundle: pb.BundleStatus, status: pb.StatusResponse) -> str:
 
 
 def _idle(bundle: pb.BundleStatus, evidence: Evidence) -> str:
+    if evidence.forsaken < max(1, _IDLE_SHARE * bundle.capacity):
+        return ""
     # With no queue and no pace to compare with, a long first turn is the likelier cause.
-    if not (evidence.forsaken >= max(1, _IDLE_SHARE * bundle.capacity) and (bundle.usage.queued or evidence.ended)):
+    if not (bundle.usage.queued or evidence.ended):
         return ""
     return (
         f"Idle episodes: {evidence.forsaken} of {bundle.capacity} slots have had no request for up to "
@@ -85,7 +91,8 @@ def _slow(bundle: pb.BundleStatus, status: pb.StatusResponse, evidence: Evidence
     phases = ("queue", *_SLOW, "model")
     # An open episode's times can only grow, so they count where they already exceed those of the ended.
     seconds = {phase: max(evidence.ended.get(phase, 0), evidence.open.get(phase, 0)) for phase in phases}
-    whole, usage = sum(seconds.values()), bundle.usage
+    whole = sum(seconds.values())
+    usage = bundle.usage
 
     def takes(phase: str, share: float, of: float = whole) -> bool:
         return seconds[phase] >= max(_NOTICEABLE, share * of)
@@ -98,15 +105,17 @@ def _slow(bundle: pb.BundleStatus, status: pb.StatusResponse, evidence: Evidence
             return f"{cause}: {cost(phase)}. {fix}"
     if evidence.limit and (usage.oldest_wait >= _NOTICEABLE or takes("queue", _QUEUE_SHARE)):
         cause, fix = _limit(evidence.limit, bundle, status)
-        now = f"{usage.queued} queued, the oldest for {duration(usage.oldest_wait)}"
-        effect = now if usage.oldest_wait >= _NOTICEABLE else f"the queue took {cost('queue')}"
+        if usage.oldest_wait >= _NOTICEABLE:
+            effect = f"{usage.queued} queued, the oldest for {duration(usage.oldest_wait)}"
+        else:
+            effect = f"the queue took {cost('queue')}"
+        line = f"{cause}: {effect}. {fix}"
         in_slot = whole - seconds["queue"]
-        besides = [
-            f" {name} take{'s' * (phase == 'scoring')} {percent(seconds[phase], in_slot)} of a slot's time."
-            for phase, (name, _) in _SLOW.items()
-            if takes(phase, _SLOW_SHARE, in_slot)
-        ]
-        return f"{cause}: {effect}. {fix}{''.join(besides)}"
+        for phase, (name, _) in _SLOW.items():
+            if takes(phase, _SLOW_SHARE, in_slot):
+                verb = "takes" if phase == "scoring" else "take"
+                line += f" {name} {verb} {percent(seconds[phase], in_slot)} of a slot's time."
+        return line
     if takes("model", _MODEL_SHARE):
         return f"Slow model: {cost('model')}. The pool keeps up; add inference capacity or shorten the replies."
     return ""
@@ -121,11 +130,8 @@ def _limit(limit: Limit, bundle: pb.BundleStatus, status: pb.StatusResponse) -> 
         case Limit.TOTAL_CAPACITY:
             return "Too few slots across bundles", f"Raise --total-capacity (now {status.total_capacity})."
         case Limit.JOB_CAP:
-            capped = [job for job in bundle.jobs if job.cap]
-            job = max(
-                capped, key=lambda job: (job.usage.queued, job.usage.recent_seconds.get("queue", 0)), default=None
-            )
-            which = f' of job "{quoted(job.name)}" (now {job.cap})' if job else ""
+            job = max((job for job in bundle.jobs if job.cap), key=_queueing, default=None)
+            which = f' of job "{excerpt(job.name)}" (now {job.cap})' if job else ""
             return "Too few slots for a job", f"Raise the cap{which} in the config's [jobs] table."
         case Limit.SOURCE:
             return "Too few slots at the source", "It says that it is full: raise the server's own limit on sessions."
@@ -133,3 +139,7 @@ def _limit(limit: Limit, bundle: pb.BundleStatus, status: pb.StatusResponse) -> 
             return "Too few deploys at once", "Raise --max-deploys, add hosts, or use `episode-broker warm`."
         case Limit.NO_WORKER:
             return "No worker was ready", "Keep one running with --workers."
+
+
+def _queueing(job: pb.JobStatus) -> tuple[int, float]:
+    return job.usage.queued, job.usage.recent_seconds.get("queue", 0)

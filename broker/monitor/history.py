@@ -26,7 +26,8 @@ class History:
     def add(self, status: pb.StatusResponse, now: float) -> None:
         self._samples = {b.name: self._samples.get(b.name) or deque(maxlen=_KEPT) for b in status.bundles}
         for bundle in status.bundles:
-            usage, samples = bundle.usage, self._samples[bundle.name]
+            usage = bundle.usage
+            samples = self._samples[bundle.name]
             sample = _Sample(now, usage.scored, masked_in(usage), {"capacity": bundle.capacity, "queued": usage.queued})
             earlier = samples[-min(_SMOOTHED, len(samples))] if samples else sample
             minutes = (now - earlier.at) / 60 or 1

@@ -43,7 +43,8 @@ class _StatusCollector(Collector):
 
 
 def _of_bundles(status: pb.StatusResponse) -> Iterator[Metric]:
-    bundles, label = status.bundles, ("bundle",)
+    bundles = status.bundles
+    label = ("bundle",)
     yield _gauge("capacity", "Slots that the bundle has.", label, (((b.name,), b.capacity) for b in bundles))
     yield _gauge("failing", "1 while episodes cannot start.", label, (((b.name,), bool(b.failing)) for b in bundles))
     yield _gauge("source_full", "1 while the source is full.", label, (((b.name,), b.source_full) for b in bundles))

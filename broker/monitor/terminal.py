@@ -38,8 +38,12 @@ def _bundle(bundle: BundleView, width: int) -> Iterator[RenderableType]:
 def _table(table: Table, width: int) -> Group:
     """Long names give way, since a figure that is cut short is a wrong figure."""
     widths = [max(Text(cell).cell_len for cell in column) for column in zip(table.columns, *table.rows, strict=True)]
-    while sum(widths) + _GAP * (len(widths) - 1) > width and (widest := max(widths[: table.names])) > _NARROWEST_NAME:
-        widths[widths.index(widest)] -= 1
+    room = width - _GAP * (len(widths) - 1)
+    while sum(widths) > room:
+        widest_name = max(widths[: table.names])
+        if widest_name <= _NARROWEST_NAME:
+            break
+        widths[widths.index(widest_name)] -= 1
     drawn = rich_table.Table(box=None, padding=(0, _GAP // 2), pad_edge=False, header_style="dim")
     for index, column in enumerate(table.columns):
         drawn.add_column(column, justify="left" if index < table.names else "right", width=widths[index], no_wrap=True)

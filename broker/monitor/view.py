@@ -6,7 +6,7 @@ Every name and reason in a view is printable and of bounded length. None of it i
 from dataclasses import dataclass
 
 from broker.console.text import printable
-from broker.monitor.wording import duration, percent, quoted
+from broker.monitor.wording import duration, excerpt, percent
 from broker.wire import broker_pb2 as pb
 
 STATES = ("starting", "warm", "active", "scoring", "closing")
@@ -51,27 +51,34 @@ class View:
 def view_of(status: pb.StatusResponse) -> View:
     notices = ["The broker is draining, and takes no new episodes."] if status.draining else []
     if status.journal_error:
-        notices.append(f"The journal has stopped: {quoted(status.journal_error)}")
-    workers = [
-        (*map(quoted, (w.id, w.bundle, w.host or _NOTHING, w.health)), str(w.pid or _NOTHING), f"{w.held}/{w.slots}")
-        for w in sorted(status.workers, key=lambda worker: worker.health == "ready")
-    ]
+        notices.append(f"The journal has stopped: {excerpt(status.journal_error)}")
+    bundles = [_bundle(bundle, status) for bundle in status.bundles]
+    unready_first = sorted(status.workers, key=lambda worker: worker.health == "ready")
     columns = ("worker", "bundle", "host", "health", "pid", "slots")
-    return View(notices, [_bundle(bundle, status) for bundle in status.bundles], Table("Workers", columns, workers, 4))
+    return View(notices, bundles, Table("Workers", columns, list(map(_worker, unready_first)), names=4))
 
 
 def masked_in(usage: pb.Usage) -> int:
     return sum(masked.count for masked in usage.masked)
 
 
+def _worker(worker: pb.WorkerStatus) -> tuple[str, ...]:
+    names = map(excerpt, (worker.id, worker.bundle, worker.host or _NOTHING, worker.health))
+    return *names, str(worker.pid or _NOTHING), f"{worker.held}/{worker.slots}"
+
+
 def _bundle(bundle: pb.BundleStatus, status: pb.StatusResponse) -> BundleView:
     total = bundle.usage
     summary = [f"{sum(total.slots.values())} of {bundle.capacity} slots in use", f"{total.queued} queued"]
-    summary += [f"{status.total_capacity} slots across bundles"] * bool(status.total_capacity)
-    summary += ["the source is full"] * bundle.source_full + ["retiring"] * bundle.retiring
-    jobs = [(quoted(job.name), job.usage) for job in bundle.jobs]
+    if status.total_capacity:
+        summary.append(f"{status.total_capacity} slots across bundles")
+    if bundle.source_full:
+        summary.append("the source is full")
+    if bundle.retiring:
+        summary.append("retiring")
+    jobs = [(excerpt(job.name), job.usage) for job in bundle.jobs]
     # Warm slots belong to no job, so even a single job's row may not tell all.
-    alone = len(jobs) == 1 and dict(jobs[0][1].slots) == dict(total.slots)
+    alone = len(jobs) == 1 and dict(bundle.jobs[0].usage.slots) == dict(total.slots)
     rows = jobs if alone else [*jobs, (_ALL_JOBS, total)]
     now = Table("Slots and queue", ("job", *STATES, "queued", "oldest wait"), [_now(*row) for row in rows])
     results = Table(
@@ -79,12 +86,13 @@ def _bundle(bundle: pb.BundleStatus, status: pb.StatusResponse) -> BundleView:
         ("job", "scored", "reward", "masked", *PHASES),
         [_results(*row) for row in rows],
     )
+    jobs_have_every_mask = sum(masked_in(usage) for _, usage in jobs) == masked_in(total)
     masks = [
-        Mask(name, quoted(masked.kind), _rate(masked.count, usage), quoted(masked.latest_reason))
-        for name, usage in (jobs if sum(masked_in(usage) for _, usage in jobs) == masked_in(total) else rows)
+        Mask(name, excerpt(masked.kind), _rate(masked.count, usage), excerpt(masked.latest_reason))
+        for name, usage in (jobs if jobs_have_every_mask else rows)
         for masked in usage.masked
     ]
-    return BundleView(quoted(bundle.name), ", ".join(summary), printable(bundle.advice), [now, results], masks)
+    return BundleView(excerpt(bundle.name), ", ".join(summary), printable(bundle.advice), [now, results], masks)
 
 
 def _now(name: str, usage: pb.Usage) -> tuple[str, ...]:
@@ -93,7 +101,8 @@ def _now(name: str, usage: pb.Usage) -> tuple[str, ...]:
 
 
 def _results(name: str, usage: pb.Usage) -> tuple[str, ...]:
-    masked, timed = masked_in(usage), any(usage.recent_seconds.values())
+    masked = masked_in(usage)
+    timed = any(usage.recent_seconds.values())
     return (
         name,
         str(usage.scored),

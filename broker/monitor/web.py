@@ -53,14 +53,16 @@ async def web_page(
     address: str, status: Callable[[], pb.StatusResponse], allows: Callable[[str], bool], options: BrokerOptions
 ) -> AsyncIterator[None]:
     host, port = split_address(address)
-    page, tls = _Page(status, allows, on_loopback=is_loopback(host)), _tls(options)
+    page = _Page(status, allows, on_loopback=is_loopback(host))
+    tls = _tls(options)
     async with contextlib.AsyncExitStack() as stack:
         socket = stack.enter_context(listen(host, port, "--web"))
         runner = web.ServerRunner(web.Server(page.answer, access_log=None, logger=log), shutdown_timeout=_STOP_TIMEOUT)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         await web.SockSite(runner, socket, ssl_context=tls).start()
-        stack.callback(asyncio.create_task(page.keep_history()).cancel)
+        sampling = asyncio.create_task(page.keep_history())
+        stack.callback(sampling.cancel)
         scheme = "https" if tls else "http"
         log.info("the status page is at %s://%s:%d/", scheme, address.rpartition(":")[0], socket.getsockname()[1])
         yield
@@ -70,7 +72,8 @@ class _Page:
     def __init__(
         self, status: Callable[[], pb.StatusResponse], allows: Callable[[str], bool], *, on_loopback: bool
     ) -> None:
-        self._status, self._allows = status, allows
+        self._status = status
+        self._allows = allows
         self._only_loopback_names = on_loopback and allows("")
         folder = files(__package__) / "page"
         self._files = {path: ((folder / name).read_bytes(), kind) for path, (name, kind) in _FILES.items()}
@@ -83,7 +86,8 @@ class _Page:
             self._sample()
 
     def _sample(self) -> None:
-        self._latest, self._data = self._status(), b""
+        self._latest = self._status()
+        self._data = b""  # made when somebody next asks for it
         self._history.add(self._latest, time.monotonic())
 
     async def answer(self, request: web.BaseRequest) -> web.Response:
@@ -126,8 +130,10 @@ def _host_name(header: str) -> str:
 def _token(header: str) -> str:
     """A Bearer token, or the password of HTTP Basic, which is what a browser can prompt for."""
     scheme, _, value = header.partition(" ")
+    if scheme.lower() == "bearer":
+        return value.strip()
     if scheme.lower() != "basic":
-        return value.strip() if scheme.lower() == "bearer" else ""
+        return ""
     try:
         return base64.b64decode(value).decode().partition(":")[2]
     except ValueError:

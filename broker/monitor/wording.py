@@ -6,6 +6,7 @@ _LONGEST_TEXT = 240
 
 
 def duration(seconds: float) -> str:
+    """Each bound is where rounding would give 1000ms, 100.0s or 100.0m."""
     if seconds < 0.9995:
         return f"{seconds * 1000:.0f}ms" if seconds >= 0.0005 else "0"
     if seconds < 99.95:
@@ -21,7 +22,7 @@ def percent(part: float, whole: float) -> str:
     return f"{min(share, 99) if part < whole else share:.0f}%"
 
 
-def quoted(text: str) -> str:
+def excerpt(text: str) -> str:
     """One printable line of bounded length."""
     line = printable(text)
     return line if len(line) <= _LONGEST_TEXT else line[: _LONGEST_TEXT - 3] + "..."

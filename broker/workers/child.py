@@ -8,7 +8,7 @@ import sys
 
 from broker.console.logs import start_logging
 from broker.episodes import BrokerError
-from broker.workers.process import play
+from broker.workers.process import run_worker
 
 
 def main() -> None:
@@ -16,7 +16,7 @@ def main() -> None:
     start_logging(logs)
     try:
         with contextlib.suppress(BrokerError):  # the broker reports it, if there still is one
-            play(assignment, scratch)
+            run_worker(assignment, scratch)
     except BaseException:
         logging.getLogger("broker").exception("the worker crashed", extra={"worker": assignment.id})
         os._exit(1)

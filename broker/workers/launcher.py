@@ -8,6 +8,10 @@ from typing import Protocol
 from broker.settings import BundleTable
 
 POLL_INTERVAL = 0.1
+DIAL_TIMEOUT = 120.0
+"""Seconds that a launched worker has to dial in."""
+EXIT_GRACE = 3.0
+"""Seconds that a worker which is `GONE` has to end by itself."""
 
 
 class Health(StrEnum):
@@ -20,6 +24,8 @@ class Health(StrEnum):
 
 
 class WorkerSet(Protocol):
+    """One bundle's workers, as the broker sees them."""
+
     @property
     def name(self) -> str: ...
 
@@ -44,7 +50,8 @@ class WorkerSet(Protocol):
 
     def health(self, worker_id: str) -> Health: ...
 
-    def held(self, worker_id: str) -> int: ...
+    def held(self, worker_id: str) -> int:
+        """How many of the worker's slots are in use."""
 
     def retire(self, worker_id: str) -> None:
         """Gives the worker no more episodes, and dismisses it when it has none."""
@@ -54,4 +61,7 @@ class WorkerSet(Protocol):
 
 
 def restart_pause(failed_starts: int) -> float:
-    return min(10.0, 0.25 * 2.0 ** min(failed_starts, 10)) if failed_starts else 0.0
+    """Seconds from one failed start to the next try: 0.5, 1, 2 and so on, up to 10."""
+    if not failed_starts:
+        return 0.0
+    return min(10.0, 0.25 * 2.0 ** min(failed_starts, 10))

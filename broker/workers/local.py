@@ -14,12 +14,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from broker.console.options import ENV_PREFIX, LogOptions
-from broker.workers.launcher import POLL_INTERVAL, Health, WorkerSet, restart_pause
+from broker.workers.launcher import DIAL_TIMEOUT, EXIT_GRACE, POLL_INTERVAL, Health, WorkerSet, restart_pause
 from broker.workers.scratch import MARKER, Scratch, new_worker_id
 from broker.workers.worker import Assignment
-
-_DIAL_TIMEOUT = 120.0
-_EXIT_GRACE = 3.0
 
 
 @dataclass
@@ -32,7 +29,8 @@ class _Child:
     def exit_cause(self) -> str | None:
         if self.process is None:
             return None if self.scratch.owner() else "ended"
-        if (status := self.process.poll()) is None:
+        status = self.process.poll()
+        if status is None:
             return None
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
@@ -64,7 +62,8 @@ class LocalLauncher:
         cause = child.exit_cause()
         if cause is None and self._worker_set.health(worker_id) is Health.GONE:
             child.gone_since = child.gone_since or time.monotonic()
-            cause = "was ended" if time.monotonic() - child.gone_since > _EXIT_GRACE else None
+            if time.monotonic() - child.gone_since > EXIT_GRACE:
+                cause = "was ended"
         if cause:
             await asyncio.to_thread(child.scratch.reap)
             if child.process:
@@ -75,15 +74,14 @@ class LocalLauncher:
 
     def _keep(self, wanted: int) -> None:
         worker_set = self._worker_set
-        staying = [
-            worker for worker in self._children if worker_set.health(worker) not in (Health.DRAINING, Health.GONE)
-        ]
-        for worker_id in sorted(staying, key=worker_set.held, reverse=True)[wanted:]:
+        leaving = (Health.DRAINING, Health.GONE)
+        staying = [worker for worker in self._children if worker_set.health(worker) not in leaving]
+        busiest_first = sorted(staying, key=worker_set.held, reverse=True)
+        for worker_id in busiest_first[wanted:]:
             worker_set.retire(worker_id)
         ending = any(worker_set.health(worker) is Health.GONE for worker in self._children)
-        if worker_set.failed_starts and (
-            ending or time.monotonic() - self._exited_at < restart_pause(worker_set.failed_starts)
-        ):
+        pausing = time.monotonic() - self._exited_at < restart_pause(worker_set.failed_starts)
+        if worker_set.failed_starts and (ending or pausing):
             return
         for _ in range(wanted - len(staying)):
             self._spawn()
@@ -92,7 +90,7 @@ class LocalLauncher:
         assignment = replace(self._template, id=new_worker_id(), bundle=self._worker_set.name)
         scratch = Scratch(self._root / assignment.id)
         environment = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
-        self._worker_set.expect(assignment.id, _DIAL_TIMEOUT)
+        self._worker_set.expect(assignment.id, DIAL_TIMEOUT)
         try:
             scratch.create(os.getpid(), assignment.bundle)
             process = subprocess.Popen(

@@ -1,6 +1,17 @@
 """One slot on a worker: a task that deploys an episode, takes its commands in turn, and always tears it down.
 
-The broker repeats its last command after a broken stream, so a command that has run is answered from memory.
+The broker repeats its last command after a broken stream, so a command that has run is answered from memory:
+
+- A repeated start is answered with the steps so far, from which the broker learns how far the episode has come.
+- A repeat of the last step is answered with that step's output. The tool does not run again.
+- Once there is a verdict or a failure, a repeated score is answered with it.
+- Any other command that arrives while one is running is dropped. The running one will report.
+- A step out of turn, a step after the verdict, or a known number with another call masks the episode: the broker and
+  the worker no longer agree on what has run.
+
+Say step 3 runs, and the stream breaks before its output is sent. On the next stream the broker sends step 3 again.
+Three steps have been recorded here and the call is the same, so the kept output goes back.
+
 Whatever the source raises or returns, what leaves here is a well-formed report.
 """
 
@@ -45,10 +56,13 @@ class Player:
         self._tools: Sequence[Tool] = ()
         self._names: frozenset[str] = frozenset()
         self._steps: list[bytes] = []
+        """Every step that has begun, serialized."""
         self._output: pb.Report | None = None
+        """The last step's report, unless that step is still running."""
         self._outcome: pb.Report | None = None
         """The verdict or failure after which nothing more is run."""
         self._next: asyncio.Future[pb.Command | None] | None = None
+        """Pending while the player waits for a command. None as its result means close."""
         self._working: asyncio.Task[None] | None = None
 
     async def run(self, task: pb.Task) -> None:
@@ -57,7 +71,8 @@ class Player:
                 await self._attempt(self._start(task), Kind.DEPLOY_FAILED, "the deploy")
             while self.closing_since is None:
                 self._next = asyncio.get_running_loop().create_future()
-                if (command := await self._next) is None or self.closing_since is not None:
+                command = await self._next
+                if command is None or self.closing_since is not None:
                     break
                 if command.HasField("step"):
                     await self._attempt(self._call(command.step), Kind.ENVIRONMENT_ERROR, "a tool call")
@@ -100,8 +115,10 @@ class Player:
                 self._next.set_result(None)
 
     async def _attempt(self, work: Awaitable[None], kind: Kind, what: str) -> None:
-        self._working = task = asyncio.current_task()
+        """Turns what `work` raises into a failure, of `kind` unless it names its own. `close` may cancel it."""
+        task = asyncio.current_task()
         assert task
+        self._working = task
         try:
             await work
         except EpisodeFailed as failed:
@@ -135,7 +152,7 @@ class Player:
     def _read_tools(self) -> bytes:
         assert self._episode
         self._tools = self._episode.tools
-        encoded, self._names = _listed(_Same(self._tools))
+        encoded, self._names = _encoded_and_names(_ToolsKey(self._tools))
         return encoded
 
     async def _call(self, step: pb.Step) -> None:
@@ -152,7 +169,8 @@ class Player:
             output = Output(str(mistake), is_error=True)
         tools = b"" if self._episode.tools is self._tools else self._read_tools()
         report = pb.Report(slot=self._slot, step=len(self._steps), tools=tools, output=codec.encode_output(output))
-        if (size := report.ByteSize()) > MAX_OUTPUT_BYTES:
+        size = report.ByteSize()
+        if size > MAX_OUTPUT_BYTES:
             raise EpisodeFailed(Kind.TOO_LARGE, f'the output of "{tool}" is over {MAX_OUTPUT_BYTES // MIB} MiB.')
         self._output = report
         self._send(report, size)
@@ -162,7 +180,8 @@ class Player:
         verdict = await self._episode.score(Answer(verify.reply, verify.request))
         sound = _sound(verdict, must_add_up=not self._index.catalog.whole_rows)
         report = pb.Report(slot=self._slot, verdict=codec.encode_verdict(sound))
-        if (size := report.ByteSize()) > MAX_BODY_BYTES:
+        size = report.ByteSize()
+        if size > MAX_BODY_BYTES:
             raise EpisodeFailed(Kind.TOO_LARGE, f"the verdict is over {MAX_BODY_BYTES // MIB} MiB.")
         self._outcome = report
         self._send(report, size)
@@ -172,7 +191,7 @@ class Player:
         self._send(self._outcome, 0)
 
 
-class _Same:
+class _ToolsKey:
     """A cache key for a sequence of tools, by the tools' identity: a schema cannot be hashed."""
 
     def __init__(self, tools: Sequence[Tool]) -> None:
@@ -183,14 +202,15 @@ class _Same:
         return hash(self._ids)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self._ids == other._ids
+        return isinstance(other, _ToolsKey) and self._ids == other._ids
 
 
 @functools.lru_cache(maxsize=64)
-def _listed(same: _Same) -> tuple[bytes, frozenset[str]]:
-    if len(encoded := codec.encode_tools(same.tools)) > MAX_OUTPUT_BYTES:
+def _encoded_and_names(key: _ToolsKey) -> tuple[bytes, frozenset[str]]:
+    encoded = codec.encode_tools(key.tools)
+    if len(encoded) > MAX_OUTPUT_BYTES:
         raise EpisodeFailed(Kind.TOO_LARGE, f"the list of tools is over {MAX_OUTPUT_BYTES // MIB} MiB.")
-    return encoded, frozenset(tool.name for tool in same.tools)
+    return encoded, frozenset(tool.name for tool in key.tools)
 
 
 def _sound(verdict: Verdict, *, must_add_up: bool) -> Verdict:

@@ -12,14 +12,15 @@ from broker.workers.scratch import Scratch
 from broker.workers.worker import Assignment, Worker
 
 
-def play(assignment: Assignment, scratch: Scratch, drain_timeout: float = 0) -> None:
+def run_worker(assignment: Assignment, scratch: Scratch, drain_timeout: float = 0) -> None:
     """Runs a worker to its end. SIGTERM drains it for up to `drain_timeout`, and Ctrl-C stops it."""
     for name in list(os.environ):
         if name.startswith(ENV_PREFIX) and name.endswith("TOKEN"):
             del os.environ[name]  # environments inherit ours, and the model's commands run in them
 
     async def main() -> None:
-        worker, loop = Worker(assignment, scratch.files), asyncio.get_running_loop()
+        worker = Worker(assignment, scratch.files)
+        loop = asyncio.get_running_loop()
 
         def drain() -> None:
             worker.leave()

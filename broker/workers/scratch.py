@@ -15,7 +15,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import psutil
 
@@ -24,6 +24,11 @@ MARKER = "EPISODE_BROKER_WORKER_ID"
 
 def new_worker_id() -> str:
     return secrets.token_hex(6)
+
+
+class Owner(NamedTuple):
+    process: psutil.Process
+    bundle: str
 
 
 @dataclass(frozen=True)
@@ -51,19 +56,22 @@ class Scratch:
         draft.write_text(json.dumps({"pid": pid, "started": psutil.Process(pid).create_time(), "bundle": bundle}))
         draft.replace(self.folder / "owner.json")
 
-    def owner(self) -> tuple[psutil.Process, str] | None:
+    def owner(self) -> Owner | None:
         """The worker and its bundle, if it still runs."""
         try:
             record = json.loads((self.folder / "owner.json").read_text())
             process = psutil.Process(record["pid"])
             same = abs(process.create_time() - record["started"]) < 2  # process ids are reused
-            return (process, record["bundle"]) if same and process.status() != psutil.STATUS_ZOMBIE else None
+            if not same or process.status() == psutil.STATUS_ZOMBIE:
+                return None
+            return Owner(process, record["bundle"])
         except (OSError, ValueError, psutil.Error):
             return None
 
     def reap(self) -> None:
         for _ in range(100):  # again, in case one forked as it was killed
-            if not (found := [process for process in psutil.process_iter() if self._owns(process)]):
+            found = [process for process in psutil.process_iter() if self._owns(process)]
+            if not found:
                 break
             for process in found:
                 with contextlib.suppress(psutil.Error):

@@ -1,5 +1,13 @@
 """A worker: it dials the broker, opens the source that it is told to, and plays the slots that it is given.
 
+Every stream opens the same way:
+
+1. The worker sends `join`, with the slots that it still holds.
+2. The broker sends `welcome`, with the source and the fenced slots: those that it has given up in the meantime.
+3. The worker opens the source, unless it is open, tears the fenced slots down, and sends `ready`.
+
+Only then does it report on slots. An earlier report is dropped, since the broker repeats what has had no answer.
+
 Its episodes outlive a broken stream and a restarted broker. It gives them up only when told to, when stopped, or when
 the broker has been away for `timeout`, and then tears every one down.
 """
@@ -61,15 +69,17 @@ class Worker:
         self._scratch = scratch
         self._players: dict[int, Player] = {}
         self._playing: dict[int, asyncio.Task[None]] = {}
-        self._errands: set[asyncio.Task[None]] = set()
+        self._getting_ready: set[asyncio.Task[None]] = set()
         self._spec: SourceSpec | None = None
         self._opened: _Opened | None = None
         self._opening = asyncio.Lock()
         self._cleanup = contextlib.AsyncExitStack()
         self._stream: Stream[pb.Report] | None = None
         self._ready_on: Stream[pb.Report] | None = None
+        """The current stream, once `ready` has been sent on it."""
         self._heard_at = time.monotonic()
-        self._welcomed = self._leaving = False
+        self._welcomed = False
+        self._leaving = False
         self._ended: asyncio.Future[BrokerError | None] = asyncio.get_running_loop().create_future()
 
     def leave(self) -> None:
@@ -100,12 +110,13 @@ class Worker:
     async def _wind_up(self, link: asyncio.Task[None], watch: asyncio.Task[None]) -> None:
         self.stop()
         self._ready_on = None
-        for task in (watch, *self._errands):
+        for task in (watch, *self._getting_ready):
             task.cancel()
-        await asyncio.wait([watch, *self._errands])
+        await asyncio.wait([watch, *self._getting_ready])
         await self._close_slots(list(self._players))
         if self._stream:  # the broker ends the stream when it has read this
-            self._stream.send(pb.Report(broken=codec.valid(str(self._ended.result() or "it was stopped."))))
+            cause = str(self._ended.result() or "it was stopped.")
+            self._stream.send(pb.Report(broken=codec.valid(cause)))
             await asyncio.wait([link], timeout=self._stream.heartbeat)
         link.cancel()
         await asyncio.wait([link])
@@ -117,10 +128,12 @@ class Worker:
             await tenacity.AsyncRetrying(wait=RECONNECT_WAIT, retry=retry)(self._connect)
 
     async def _connect(self) -> bool:
+        """Runs one stream to its end. Returns whether the broker welcomed us on it."""
         me = self._assignment
         async with dial(me.broker, me.credentials) as channel:
             call = BrokerServiceStub(channel).Work(metadata=me.credentials.metadata)  # type: ignore[no-untyped-call]
-            self._stream = stream = Stream[pb.Report](call, pb.WorkRequest, heartbeat_for(me.timeout))
+            stream = Stream[pb.Report](call, pb.WorkRequest, heartbeat_for(me.timeout))
+            self._stream = stream
             self._welcomed = False
             join = pb.Join(worker=me.id, bundle=me.bundle, host=me.host, pid=os.getpid(), slots=me.slots)
             join.held.extend(self._players)
@@ -133,7 +146,8 @@ class Worker:
                     self.stop(cause)
                 return self._welcomed
             finally:
-                self._stream = self._ready_on = None
+                self._stream = None
+                self._ready_on = None
 
     def _report(self, report: pb.Report, size: int = 0) -> None:
         """Dropped between streams: the broker asks again."""
@@ -141,31 +155,32 @@ class Worker:
             self._ready_on.send(report, size)
 
     def _receive(self, command: pb.Command) -> None:
-        kind, slot = command.WhichOneof("kind") or "", command.slot
         if self._ended.done():
             return
+        kind = command.WhichOneof("kind") or ""
+        slot = command.slot
         if player := self._players.get(slot):
             if kind == "close":
                 player.close(time.monotonic())
             else:
                 player.take(command, kind)
         elif kind == "start" and self._opened:
-            self._players[slot] = player = Player(slot, self._opened.source, self._opened.index, self._report)
+            player = Player(slot, self._opened.source, self._opened.index, self._report)
+            self._players[slot] = player
             self._playing[slot] = asyncio.create_task(self._play(slot, player, command.start))
         elif kind == "close":
             self._report(pb.Report(slot=slot, closed=codec.SIGNAL))
         elif kind == "welcome" and self._stream:
             self._welcomed = True
             self._stream.set_heartbeat(command.welcome.heartbeat)
-            errand = asyncio.create_task(self._get_ready(command.welcome, self._stream))
-            self._errands.add(errand)
-            errand.add_done_callback(self._errands.discard)
+            task = asyncio.create_task(self._get_ready(command.welcome, self._stream))
+            self._getting_ready.add(task)
+            task.add_done_callback(self._getting_ready.discard)
         elif kind == "dismiss":
             self.stop(BrokerError(command.dismiss) if command.dismiss else None)
         else:
-            self._report(
-                pb.Report(slot=slot, failure=pb.Failure(kind=Kind.LOST, reason="its worker no longer has it."))
-            )
+            failure = pb.Failure(kind=Kind.LOST, reason="its worker no longer has it.")
+            self._report(pb.Report(slot=slot, failure=failure))
 
     async def _play(self, slot: int, player: Player, task: pb.Task) -> None:
         try:
@@ -203,7 +218,8 @@ class Worker:
                 self._opened = self._opened or await self._open(spec)
         except (Exception, SystemExit) as error:
             log.debug("the source failed to open", exc_info=True)
-            return self.stop(error if isinstance(error, BrokerError) else spec.load_error(error))
+            self.stop(error if isinstance(error, BrokerError) else spec.load_error(error))
+            return
         await self._close_slots(list(welcome.fenced))
         if stream is self._stream:
             report = pb.Report(ready=self._opened.ready)

@@ -17,7 +17,7 @@ from broker.console.logs import start_logging
 from broker.episodes import BrokerError
 from broker.settings import state_home
 from broker.wire.channel import dial
-from broker.workers.process import play
+from broker.workers.process import run_worker
 from broker.workers.ray.messages import Work
 from broker.workers.ray.source_copy import SourceCopy
 from broker.workers.scratch import self_cleaning
@@ -46,7 +46,7 @@ class EpisodeWorker:
             )
         try:
             with self_cleaning(state_home() / f"ray-workers-on-{socket.gethostname()}", assignment.id) as scratch:
-                play(assignment, scratch, order.drain_timeout)
+                run_worker(assignment, scratch, order.drain_timeout)
         except BrokerError as error:
             return f"ended: {error}".removesuffix(".")
         return "ended"

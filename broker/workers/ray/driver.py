@@ -65,8 +65,9 @@ class Driver:
 
     def _listen(self) -> None:
         with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError), self._launcher.makefile("rb") as orders:
-            while len(length := orders.read(messages.LENGTH.size)) == messages.LENGTH.size:
-                self._inbox.put(pickle.loads(orders.read(*messages.LENGTH.unpack(length))))
+            while len(header := orders.read(messages.LENGTH.size)) == messages.LENGTH.size:
+                (length,) = messages.LENGTH.unpack(header)
+                self._inbox.put(pickle.loads(orders.read(length)))
         self._inbox.put(None)
         time.sleep(_LAST_WORDS if ray.is_initialized() else 0)
         os._exit(0)
@@ -108,7 +109,8 @@ class Driver:
                 scheduling_strategy="SPREAD",
             ).remote()
         except ValueError as error:
-            return self._tell(Ended(worker, f"was refused by Ray: {_gist(error)}"))
+            self._tell(Ended(worker, f"was refused by Ray: {_gist(error)}"))
+            return
         self._actors[worker] = actor
         self._watch(worker, actor.node.remote(), Placed)
 
@@ -117,17 +119,21 @@ class Driver:
 
     def _note(self, worker: str, news: Callable[[str, str], messages.News], result: Future[str]) -> None:
         error = result.exception()
-        if error and _DISOWNED in str(error):
+        if error is None:
+            self._inbox.put(news(worker, result.result()))
+            return
+        if _DISOWNED in str(error):
             with contextlib.suppress(OSError):
                 self._launcher.shutdown(socket.SHUT_RDWR)  # the launcher starts another driver
-        self._inbox.put(Ended(worker, f"died on Ray: {_gist(error)}") if error else news(worker, result.result()))
+        self._inbox.put(Ended(worker, f"died on Ray: {_gist(error)}"))
 
 
 def _gist(error: BaseException) -> str:
     """Ray's errors run to many lines, and the last that names a cause says most."""
     lines = [line for line in str(error).splitlines() if line.strip()]
     causes = [line for line in lines if "Error: " in line or " because " in line]
-    return (causes[-1] if causes else " ".join(lines) or type(error).__name__).strip()[:300].removesuffix(".")
+    gist = causes[-1] if causes else " ".join(lines) or type(error).__name__
+    return gist.strip()[:300].removesuffix(".")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,13 @@
 
 An actor that Ray has not placed is pending: Ray's autoscaler sees it, and the broker does not. One that dies is
 replaced under a new id, since its episodes died with it. A lost cluster is joined again when it returns.
+
+The launcher never calls Ray itself. It gives orders to a driver process, and hears its news:
+
+    Connect  ->  Connected or ConnectFailed
+    Create   ->  Placed, once Ray has found the actor a node
+    Work     ->  Ended, once the worker in the actor has ended
+    Kill     ->  no news
 """
 
 import asyncio
@@ -15,7 +22,7 @@ from typing import Any
 from broker.console.options import LogOptions
 from broker.episodes import BrokerError
 from broker.settings import BrokerOptions
-from broker.workers.launcher import POLL_INTERVAL, Health, WorkerSet, restart_pause
+from broker.workers.launcher import DIAL_TIMEOUT, EXIT_GRACE, POLL_INTERVAL, Health, WorkerSet, restart_pause
 from broker.workers.ray.dial_back import address_to_dial
 from broker.workers.ray.driver_link import DriverLink, start_driver
 from broker.workers.ray.messages import Connect, Connected, ConnectFailed, Create, Ended, Kill, Placed, Work
@@ -26,8 +33,6 @@ from broker.workers.worker import Assignment
 
 ID_PREFIX = "ray-"
 _CONNECT_TIMEOUT = 180.0
-_DIAL_TIMEOUT = 120.0
-_EXIT_GRACE = 3.0
 _STRAGGLERS = 15.0
 """Seconds that start-up waits for Ray to place the rest of the minimum, once one worker is ready."""
 
@@ -49,6 +54,7 @@ class RayLauncher:
         self._scale = Scale()
         self._actors: dict[str, _Actor] = {}
         self._room = math.inf
+        """Workers that would fit on the nodes that the cluster had at start-up."""
         self._exited_at = 0.0
         self._launched_at = time.monotonic()
         self._first_ready_at = math.inf
@@ -110,20 +116,21 @@ class RayLauncher:
         )
 
     async def _hear(self, driver: DriverLink) -> None:
-        worker_set, options = self._worker_set, self._options
-        logs = LogOptions(log_level=options.log_level, log_json=options.log_json)
         while True:
             match await driver.news():
-                case Placed(worker_id, node) if (
-                    actor := self._actors.get(worker_id)
-                ) and not worker_set.closing.is_set():
-                    actor.placed = True
-                    worker_set.expect(worker_id, _DIAL_TIMEOUT)
-                    slots = worker_set.table.ray_slots
-                    assignment = replace(self._template, id=worker_id, bundle=worker_set.name, slots=slots, host=node)
-                    driver.order(Work(assignment, logs, options.drain_timeout))
+                case Placed(worker_id, node) if worker_id in self._actors and not self._worker_set.closing.is_set():
+                    self._put_to_work(driver, worker_id, node)
                 case Ended(worker_id, cause) if worker_id in self._actors:
                     self._ended(worker_id, cause)
+
+    def _put_to_work(self, driver: DriverLink, worker_id: str, node: str) -> None:
+        worker_set = self._worker_set
+        self._actors[worker_id].placed = True
+        worker_set.expect(worker_id, DIAL_TIMEOUT)
+        slots = worker_set.table.ray_slots
+        assignment = replace(self._template, id=worker_id, bundle=worker_set.name, slots=slots, host=node)
+        logs = LogOptions(log_level=self._options.log_level, log_json=self._options.log_json)
+        driver.order(Work(assignment, logs, self._options.drain_timeout))
 
     def _ended(self, worker_id: str, cause: str) -> None:
         if not self._actors.pop(worker_id, _Actor()).placed:
@@ -137,7 +144,7 @@ class RayLauncher:
             for worker_id, actor in list(self._actors.items()):
                 if self._health(worker_id) is Health.GONE:
                     actor.gone_since = actor.gone_since or now
-                    if now - actor.gone_since > _EXIT_GRACE:
+                    if now - actor.gone_since > EXIT_GRACE:
                         driver.order(Kill(worker_id))
                         self._ended(worker_id, "was ended")
             self._keep(driver, self._wanted(now))
@@ -157,9 +164,12 @@ class RayLauncher:
         return self._scale.wanted(worker_set.table, max(worker_set.demand, unproven), now)
 
     def _keep(self, driver: DriverLink, wanted: int) -> None:
-        worker_set, actors = self._worker_set, self._actors
+        worker_set = self._worker_set
+        actors = self._actors
         staying = [worker for worker in actors if self._health(worker) not in (Health.DRAINING, Health.GONE)]
-        idle = sorted((worker for worker in reversed(staying) if not worker_set.held(worker)), key=self._is_ready)
+        # Only idle workers go: first those that are not ready yet, and among equals the newest.
+        idle = [worker for worker in reversed(staying) if not worker_set.held(worker)]
+        idle.sort(key=self._is_ready)
         for worker_id in idle[: max(0, len(staying) - wanted)]:
             if actors[worker_id].placed:
                 worker_set.retire(worker_id)
@@ -168,24 +178,27 @@ class RayLauncher:
                 del actors[worker_id]
         ending = any(self._health(worker) is Health.GONE for worker in actors)
         pausing = time.monotonic() - self._exited_at < restart_pause(worker_set.failed_starts)
-        if not (worker_set.failed_starts and (ending or pausing)):
-            for _ in range(wanted - len(staying)):
-                worker_id = ID_PREFIX + new_worker_id()
-                driver.order(Create(worker_id, Needs.of(worker_set.table)))
-                actors[worker_id] = _Actor()
+        if worker_set.failed_starts and (ending or pausing):
+            return
+        for _ in range(wanted - len(staying)):
+            worker_id = ID_PREFIX + new_worker_id()
+            driver.order(Create(worker_id, Needs.of(worker_set.table)))
+            actors[worker_id] = _Actor()
 
     def _is_ready(self, worker_id: str) -> bool:
         return self._health(worker_id) is Health.READY
 
     def _enough_to_start(self, now: float) -> bool:
-        table, ready = self._worker_set.table, sum(map(self._is_ready, self._actors))
+        table = self._worker_set.table
+        ready = sum(map(self._is_ready, self._actors))
         placed = sum(actor.placed for actor in self._actors.values())
         if not placed and now - self._launched_at > table.deploy_timeout:
             raise self._no_room(f"Ray found no room for a worker within deploy-timeout, {table.deploy_timeout:g} s")
         if not ready or ready < placed:
             return False
         self._first_ready_at = min(self._first_ready_at, now)
-        if ready < min(table.workers, self._room or math.inf) and now - self._first_ready_at < _STRAGGLERS:
+        expected = min(table.workers, self._room or math.inf)  # with no room yet, an autoscaler may add any amount
+        if ready < expected and now - self._first_ready_at < _STRAGGLERS:
             return False
         if ready < table.workers:
             message = "starting with %d of %d workers; the rest join when Ray has room for them"

@@ -25,6 +25,8 @@ class Create(NamedTuple):
 
 
 class Work(NamedTuple):
+    """Sent once the actor is `Placed`: run a worker in it."""
+
     assignment: Assignment
     logs: LogOptions
     drain_timeout: float

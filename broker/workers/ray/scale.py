@@ -11,9 +11,11 @@ CALM = 10.0
 class Scale:
     def __init__(self) -> None:
         self._needed_at: dict[int, float] = {}
+        """When each number of workers was last needed."""
 
     def wanted(self, table: BundleTable, demand: int, now: float) -> int:
         self._needed_at[math.ceil(demand / table.ray_slots)] = now
         self._needed_at = {count: at for count, at in self._needed_at.items() if now - at < CALM}
         most = table.max_workers or max(table.workers, 1)
-        return max(table.workers, min(max(self._needed_at), most))
+        peak = max(self._needed_at)
+        return max(table.workers, min(peak, most))

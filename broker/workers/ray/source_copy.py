@@ -30,11 +30,11 @@ class SourceCopy:
     @classmethod
     def pack(cls, spec: SourceSpec, archive: Path) -> Self:
         """Writes `archive` if anything is to travel."""
-        top, import_root = spec.folder, ""
-        if spec.kind is SourceKind.PYTHON and (top := _top_of_package(spec)):
-            import_root = str(top.parent)
+        is_python = spec.kind is SourceKind.PYTHON
+        top = _top_of_package(spec) if is_python else spec.folder
         if top is None:
             return cls()
+        import_root = str(top.parent) if is_python else ""
         paths = files_in(top) if top.is_dir() else [top]
         if not paths or _links_to_a_folder(top) or sum(path.stat().st_size for path in paths) > MAX_BYTES:
             return cls(import_root=import_root)
@@ -64,5 +64,8 @@ def _top_of_package(spec: SourceSpec) -> Path | None:
     file = Path(os.path.abspath(spec.module_file()))
     if any(file.is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "platlib")):
         return None
-    depth = spec.source.split(":")[1].count(".") + (file.stem == "__init__")
+    module = spec.source.split(":")[1]
+    depth = module.count(".")
+    if file.stem == "__init__":
+        depth += 1
     return [file, *file.parents][depth]
