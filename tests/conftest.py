@@ -7,6 +7,7 @@ import pytest
 
 from tests import servers_marker
 from tests.stack import Stack, gym_session
+from tests.upstreams import GYM_COUNTER, gym_server, plain_openenv_server
 
 os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
@@ -18,6 +19,8 @@ os.environ.update(
     GRPC_VERBOSITY="NONE",
     SE_AVOID_STATS="true",
     SE_OFFLINE="true",
+    # Many images forbid bytecode. Each of hundreds of processes would then compile what it imports all over again.
+    PYTHONDONTWRITEBYTECODE="",
     # AgentEnv's local teardown runs `docker` even when nothing used it.
     DOCKER_HOST="unix:///nonexistent/episode-broker-tests.sock",
 )
@@ -50,6 +53,20 @@ def served(tmp_path_factory):
         yield SimpleNamespace(stack=shared, broker=broker, facade=asyncio.run(shared.facade(broker)))
     finally:
         shared.close()
+
+
+@pytest.fixture(scope="session")
+def openenv_server():
+    """Shared by the whole run, since it is slow to start. A test that kills it starts it again."""
+    with plain_openenv_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gym_counter():
+    """Gym's example counter, shared as `openenv_server` is."""
+    with gym_server(GYM_COUNTER) as server:
+        yield server
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 START_SECONDS = 240
+GYM_COUNTER = "example_session_state_mgmt"
 
 
 def free_port():

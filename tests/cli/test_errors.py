@@ -1,12 +1,34 @@
 import socket
-from importlib.metadata import version
+import sys
+from importlib.metadata import entry_points, version
 
 import pytest
 
 from tests.counting import SOURCE
-from tests.stack import free_port
+from tests.upstreams import ROOT, free_port
 
 SERVE = ("episode-broker", "serve", "--listen=127.0.0.1:0")
+
+
+@pytest.fixture
+def exit_of(monkeypatch):
+    """Runs a command in this process, and returns what it exits with: a status, or the line that Python would print."""
+
+    def exit_of(*command):
+        monkeypatch.chdir(ROOT)
+        monkeypatch.setattr(sys, "argv", list(command))
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        [script] = entry_points(group="console_scripts", name=command[0])
+        with pytest.raises(SystemExit) as ended:
+            script.load()()
+        return ended.value.code
+
+    return exit_of
+
+
+def assert_error(line, *words):
+    assert line.startswith("error: ") and line.isprintable(), line
+    assert all(word in line for word in words), line
 
 
 async def assert_one_line(stack, command, *words, **options):
@@ -22,24 +44,33 @@ async def assert_one_line(stack, command, *words, **options):
         ((*SERVE, "./no-such-bundle"), ["no folder", "no-such-bundle", "Give the path"]),
         ((*SERVE, "./\x1b[2J"), ["no folder", "\\x1b[2J"]),
         ((*SERVE, "ftp://127.0.0.1"), ["is not a source", "gym+http://"]),
-        ((*SERVE, "python:no_such_module:x"), ['no Python module "no_such_module"', "PYTHONPATH"]),
-        ((*SERVE, "python:tests.counting"), ["python:module:attribute"]),
-        ((*SERVE, "python:tests.counting:reward_for"), ["TypeError", "--log-level debug"]),
         ((*SERVE, SOURCE, SOURCE), ['two bundles are named "Counting"', "NAME=SOURCE"]),
         ((*SERVE, SOURCE, "--capacity=0"), ["--capacity is '0'", "greater than or equal to 1"]),
         ((*SERVE, SOURCE, "--replay-attempts=0"), ["--replay-attempts is '0'"]),
         ((*SERVE, SOURCE, "--idle-timeout=nan"), ["--idle-timeout"]),
         ((*SERVE, SOURCE, "--listen=7400"), ["HOST:PORT"]),
+        (("episode-broker", "episodes", "--state-dir=tests"), ["no journal"]),
+        (("episode-broker", "episodes", "--state-dir=tests", "--since=yesterday"), ["--since", "10m"]),
+    ],
+)
+def test_a_mistake_is_one_line_with_its_cause_and_its_fix(exit_of, command, words):
+    assert_error(exit_of(*command), *words)
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ((*SERVE, "python:no_such_module:x"), ['no Python module "no_such_module"', "PYTHONPATH"]),
+        ((*SERVE, "python:tests.counting"), ["python:module:attribute"]),
+        ((*SERVE, "python:tests.counting:reward_for"), ["TypeError", "--log-level debug"]),
         ((*SERVE, SOURCE, "--listen=0.0.0.0:0"), ["open to other hosts", "--token-file", "--insecure"]),
         ((*SERVE, SOURCE, "--token-file=missing"), ["cannot read the token file"]),
         ((*SERVE, SOURCE, "--tls-cert=README.md", "--tls-key=README.md"), ["TLS files cannot be used"]),
         ((*SERVE, SOURCE, "--state-dir=README.md"), ["--state-dir"]),
         (("gym-facade", "serve", "--host=0.0.0.0", "--port=0"), ["open to other hosts", "--insecure"]),
-        (("episode-broker", "episodes", "--state-dir=tests"), ["no journal"]),
-        (("episode-broker", "episodes", "--state-dir=tests", "--since=yesterday"), ["--since", "10m"]),
     ],
 )
-async def test_a_mistake_is_one_line_with_its_cause_and_its_fix(stack, command, words):
+async def test_a_mistake_that_a_starting_server_finds_is_one_line_too(stack, command, words):
     await assert_one_line(stack, command, *words)
 
 
@@ -50,10 +81,12 @@ async def test_a_port_in_use_is_one_line(stack):
         await assert_one_line(stack, ("gym-facade", "serve", f"--port={port}"), "already in use", "--port")
 
 
-@pytest.mark.parametrize("command", [["status"], ["drain"], ["reload"], ["episodes"], ["warm", "b", "--split=all"]])
-async def test_an_absent_broker_is_one_line(stack, command):
+@pytest.mark.parametrize("command", ["status", "status --watch", "drain", "reload", "episodes", "warm b --split=all"])
+def test_an_absent_broker_is_one_line(exit_of, capsys, command):
     address = f"127.0.0.1:{free_port()}"
-    await assert_one_line(stack, ("episode-broker", *command, f"--broker={address}"), address, "episode-broker serve")
+    line = exit_of("episode-broker", *command.split(), f"--broker={address}")
+    assert_error(line, f"error: no broker answers at {address}", "episode-broker serve")
+    assert capsys.readouterr() == ("", "")
 
 
 async def test_a_bundle_or_split_that_the_broker_lacks_is_one_line_with_the_choices(stack):
@@ -66,6 +99,8 @@ async def test_a_bundle_or_split_that_the_broker_lacks_is_one_line_with_the_choi
 
 
 @pytest.mark.parametrize("command", ["episode-broker", "gym-facade"])
-async def test_both_commands_have_a_version_and_help(stack, command):
-    assert await stack.run(command, "--version") == (0, f"{command} {version('episode-broker')}\n")
-    assert "(default: 127.0.0.1:7400)" in " ".join((await stack.run(command, "serve", "--help"))[1].split())
+def test_both_commands_have_a_version_and_help(exit_of, capsys, command):
+    assert exit_of(command, "--version") == 0
+    assert capsys.readouterr().out == f"{command} {version('episode-broker')}\n"
+    assert exit_of(command, "serve", "--help") == 0
+    assert "(default: 127.0.0.1:7400)" in " ".join(capsys.readouterr().out.split())

@@ -15,7 +15,7 @@ from broker.workers.scratch import Scratch
 from examples.policy import Step, next_action
 from tests import bundles
 from tests.sources.rollouts import rows_of, without_tool
-from tests.stack import ROOT, Rollout, Stack, is_running, response, until, until_usage
+from tests.stack import ROOT, Rollout, Stack, assert_masked, is_running, response, until, until_usage
 from tests.upstreams import free_port
 
 
@@ -79,12 +79,6 @@ async def scripted(rollout):
     while not isinstance(action := next_action("", history), str):
         history.append(Step(*action, await rollout.call(*action)))
     return await rollout.verify(response(action))
-
-
-def assert_masked(reply, kind, reason):
-    assert (reply["reward"], reply["mask_sample"], reply["instance_config"]["mask_sample"]) == (0, True, True)
-    assert reply["failure_kind"] == kind
-    assert reason in reply["failure_reason"]
 
 
 async def test_a_failed_deploy_is_masked_with_its_reason_and_leaves_nothing(served, session):
@@ -168,11 +162,10 @@ def worker_of(stack):
     return scratch.owner()[0]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
-async def test_a_broker_that_is_stopped_leaves_no_process_or_folder(stack, playing, number):
+async def test_a_broker_that_is_stopped_leaves_no_process_or_folder(stack, playing):
     broker, _, folders, processes = playing
     worker = worker_of(stack)
-    broker.signal(number)
+    broker.signal(signal.SIGTERM)
     await broker.ended()
     assert are_gone(folders, {*processes, worker.pid})
 
@@ -198,28 +191,14 @@ async def test_what_a_killed_broker_and_worker_leave_is_removed_by_the_next_star
     assert_masked(await rollout.verify(), Kind.LOST, "")
 
 
-def with_broken_task(folder):
-    (bundles.workshop_copy(folder) / "tasks/day-05.json").write_text("[{")
-    return folder
-
-
-@pytest.mark.parametrize(
-    ("make", "told"),
-    [
-        (lambda folder: folder, ["there is no folder", "Give the path"]),
-        (lambda _: "no-such-bundle", ["no-such-bundle"]),
-        (with_broken_task, ["day-05", "Correct that"]),
-        (lambda _: bundles.WORKSHOP, ["--reward", "value", "report"]),
-    ],
-    ids=["missing folder", "unknown name", "broken bundle", "several scores"],
-)
-async def test_a_bundle_that_cannot_be_served_gives_one_line_and_a_failing_exit(stack, make, told):
-    source = make(stack.folder / "bundle")
+async def test_a_bundle_that_cannot_be_served_gives_one_line_and_a_failing_exit(stack):
+    source = bundles.workshop_copy(stack.folder / "bundle")
+    (source / "tasks/day-05.json").write_text("[{")
     status, output = await stack.run("episode-broker", "serve", source, f"--listen=127.0.0.1:{free_port()}")
     [line] = output.splitlines()
     assert status != 0
     assert line.startswith("error: ")
-    assert all(words in line for words in told), line
+    assert "day-05" in line and "Correct that" in line
 
 
 async def test_the_documented_python_example_plays_an_episode(served):

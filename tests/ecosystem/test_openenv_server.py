@@ -7,15 +7,13 @@ import pytest
 from broker.episodes import Kind
 from tests.sources.rollouts import PARAMS, TypedRollout, rows_of
 from tests.stack import Rollout, until_usage
-from tests.upstreams import plain_openenv_server
 
 AT_ONCE = 256
 
 
-@pytest.fixture(scope="module")
-def server():
-    with plain_openenv_server() as started:
-        yield started
+@pytest.fixture
+def server(openenv_server):
+    return openenv_server
 
 
 def row(target):

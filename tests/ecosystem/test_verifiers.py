@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from examples.policy import Step, next_action
-from tests import bundles, counting
+from tests import bundles
 from tests.sources.rollouts import PARAMS, rows_of
 from tests.stack import BIN, ROOT, until_usage
 
@@ -92,27 +93,35 @@ async def evaluate(stack, vf_eval):
         yield evaluate
 
 
+def workshop_with_a_failing_task(folder):
+    """Its task `to-2` cannot be deployed. With it, one run of `vf-eval`, which is slow to start, shows both ends."""
+    bundle = bundles.workshop_copy(folder / "workshop")
+    counter = bundles.failing_deploy(folder / "counter")
+    for name in ("envs/counter", "artifacts/reach-2"):
+        shutil.copytree(counter / name, bundle / name)
+    shutil.copy(counter / "counter_env.py", bundle)
+    task = (counter / "tasks/to-2.json").read_text()
+    (bundle / "tasks/to-2.json").write_text(task.replace('"id": "count"', '"id": "value"'))
+    config = bundle / ".agentenv/config.toml"
+    config.write_text(config.read_text().replace("impls = [", 'impls = ["counter_env:CounterEnv", '))
+    return bundle
+
+
 @pytest.mark.parametrize("mcp", [False, True], ids=["direct", "mcp"])
-async def test_verifiers_scores_the_workshop_with_agentenvs_own_rewards(stack, evaluate, reference, mcp):
-    broker = await stack.broker("--reward=value", source=bundles.WORKSHOP)
+async def test_verifiers_gets_agentenvs_own_rewards_and_an_error_for_a_failed_deploy(stack, evaluate, reference, mcp):
+    broker = await stack.broker("--reward=value", "--workers=1", source=workshop_with_a_failing_task(stack.folder))
     facade = await stack.facade(broker, "--masked-as-error", *["--mcp"] * mcp)
-    rows = [row for row in await rows_of(broker) if row["task_id"] in TASKS]
+    rows = [row for row in await rows_of(broker) if row["task_id"] in (*TASKS, "to-2")]
     if mcp:  # so that they can only come from /mcp
         rows = [row | {PARAMS: {"input": row[PARAMS]["input"]}} for row in rows]
     traces = await evaluate(facade, rows)
+
+    failed = traces.pop("to-2")
+    assert not failed["ok"]
+    assert not any(failed["rewards"].values())
+    assert ("no counter is in stock" if mcp else "502 Bad Gateway") in json.dumps(failed["errors"])
 
     assert [trace["errors"] for trace in traces.values()] == [[]] * len(TASKS)
     assert {task: trace["rewards"]["nemo_gym"]["score"] for task, trace in traces.items()} == reference
     assert len(set(reference.values())) > 1
     await until_usage(broker, held_slots=0)
-
-
-@pytest.mark.parametrize("mcp", [False, True], ids=["direct", "mcp"])
-async def test_a_failed_deploy_is_an_error_to_verifiers_and_never_a_reward(stack, evaluate, mcp):
-    broker = await stack.broker(source=bundles.failing_deploy(stack.folder / "broken"))
-    facade = await stack.facade(broker, "--masked-as-error", *["--mcp"] * mcp)
-    [trace] = (await evaluate(facade, [counting.row(task_id="to-2")])).values()
-
-    assert not trace["ok"]
-    assert not any(trace["rewards"].values())
-    assert ("no counter is in stock" if mcp else "502 Bad Gateway") in json.dumps(trace["errors"])

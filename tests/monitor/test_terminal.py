@@ -18,7 +18,6 @@ from broker.pool.state import State
 from broker.wire import broker_pb2 as pb
 from tests.monitor.watching import ESCAPES, break_an_episode, config_for
 from tests.stack import BIN, status, until
-from tests.upstreams import free_port
 
 
 def busy_status(name):
@@ -129,10 +128,3 @@ async def test_a_watch_outlives_its_broker(stack):
         await terminal.until_shown("\x1b[?25h")  # the cursor is given back
     statuses = [json.loads(line) for line in lines.output.split("\n")[:-1] if not line.startswith("no broker")]
     assert [each["bundles"][0]["capacity"] for each in (statuses[0], statuses[-1])] == [3, 5]
-
-
-@pytest.mark.parametrize("flags", [(), ("--watch",)])
-async def test_an_absent_broker_is_one_line_and_a_failure(stack, flags):
-    code, output = await stack.run("episode-broker", "status", f"--broker=127.0.0.1:{free_port()}", *flags)
-    assert code == 1
-    assert output.startswith("error: no broker answers") and output.count("\n") == 1

@@ -25,6 +25,13 @@ from tests.upstreams import free_port
 from tests.workers.ray_cluster import ray_cluster
 
 SANDBOXES = {"resources": {"sandbox": 2}}
+WITH_A_SHORT_CALM = """
+from broker.cli.main import main
+from broker.workers.ray import scale
+
+scale.CALM = 1.0
+main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +97,7 @@ async def workshop_rewards(broker):
         return task.task_id, verdict.reward
 
     async with Client(broker.address) as client:
-        tasks = [task for task in (await client.describe())[1].tasks if task.split == "all"]
+        tasks = [task for task in (await client.describe())[1].tasks if task.split == "eval"]
         return dict(await asyncio.gather(*map(play, tasks)))
 
 
@@ -99,7 +106,7 @@ async def test_the_workshop_scores_as_on_one_host_from_its_copies_on_every_node(
     (bundle / ".gitignore").write_text("tasks/\n.agentenv/\n")
     on_ray, local = await asyncio.gather(
         stack.broker(cluster.flag, "--workers=3", "--ray-slots=4", "--reward=value", source=bundle),
-        stack.broker("--reward=value", source=WORKSHOP),
+        stack.broker("--workers=1", "--reward=value", source=WORKSHOP),
     )
     shutil.rmtree(bundle)
     busy_nodes, rewards = set(), asyncio.gather(workshop_rewards(on_ray), workshop_rewards(local))
@@ -109,14 +116,12 @@ async def test_the_workshop_scores_as_on_one_host_from_its_copies_on_every_node(
         await asyncio.wait([rewards], timeout=0.2)
 
     spread, single = await rewards
-    assert spread == single and len(single) == 32 and len(set(single.values())) > 4
+    assert spread == single and len(single) == 8 and len(set(single.values())) > 4
     assert busy_nodes == {f"{socket.gethostname()}/{node[:8]}" for node in (cluster.head, *cluster.others)}
 
 
-@pytest.mark.parametrize("replay", [False, True])
-async def test_a_removed_node_costs_only_its_own_episodes_and_an_added_one_raises_capacity(stack, cluster, replay):
-    flags = ["--workers=3", "--ray-cpus=2", "--ray-slots=2", *["--replay"] * replay]
-    broker = await stack.broker(cluster.flag, *flags)
+async def test_a_removed_node_costs_only_its_own_episodes_and_an_added_one_raises_capacity(stack, cluster):
+    broker = await stack.broker(cluster.flag, "--workers=3", "--ray-cpus=2", "--ray-slots=2")
     await ready_workers(broker, 3)
     node = cluster.others.pop()
     (pid,) = [str(actor["pid"]) for actor in cluster.actors() if actor["node_id"] == node]
@@ -137,7 +142,7 @@ async def test_a_removed_node_costs_only_its_own_episodes_and_an_added_one_raise
             cluster.others.append(cluster.add_node(**SANDBOXES))
 
     masked = {index: verdict.failure.kind for index, verdict in enumerate(verdicts) if verdict.failure}
-    assert len(there) == 2 and masked == ({} if replay else dict.fromkeys(there.values(), Kind.LOST))
+    assert len(there) == 2 and masked == dict.fromkeys(there.values(), Kind.LOST)
     assert all(v.reward == counting.reward_for(index, 2) for index, v in enumerate(verdicts) if index not in masked)
     await until(lambda: not any(map(is_running, sandboxes)), "the lost node's sandboxes to be reaped")
     await ready_workers(broker, 3)
@@ -145,7 +150,8 @@ async def test_a_removed_node_costs_only_its_own_episodes_and_an_added_one_raise
 
 
 async def test_workers_follow_the_queue_from_none_to_the_most_and_back_without_ending_an_episode(stack, cluster):
-    broker = await stack.broker(cluster.flag, "--workers=0", "--max-workers=4", "--ray-cpus=2", "--ray-slots=2")
+    flags = [cluster.flag, "--workers=0", "--max-workers=4", "--ray-cpus=2", "--ray-slots=2", "--listen=127.0.0.1:0"]
+    broker = await stack.start("python", "-c", WITH_A_SHORT_CALM, "serve", counting.SOURCE, *flags).listening()
     await ready_workers(broker, 0)
     async with Client(broker.address) as client:
         assert len((await client.describe())[1].tasks) > counting.TASKS

@@ -14,9 +14,10 @@ from broker.sources.compliance import CHECKS, run_check
 from broker.sources.gym import GymSource
 from tests.sources.rollouts import TypedRollout
 from tests.stack import Rollout, Stack, until_usage
+from tests.upstreams import GYM_COUNTER as COUNTER
 from tests.upstreams import gym_data, gym_server
 
-COUNTER, WEATHER = "example_session_state_mgmt", "example_mcp_weather"
+WEATHER = "example_mcp_weather"
 SERVERS = {
     COUNTER: {},
     WEATHER: {"expose_tools_over_mcp": True},
@@ -27,9 +28,10 @@ SERVERS = {
 
 
 @pytest.fixture(scope="module")
-def servers():
+def servers(gym_counter):
     with contextlib.ExitStack() as stack:
-        yield {name: stack.enter_context(gym_server(name, **settings)) for name, settings in SERVERS.items()}
+        others = {name: stack.enter_context(gym_server(name, **SERVERS[name])) for name in SERVERS if name != COUNTER}
+        yield {COUNTER: gym_counter} | others
 
 
 @pytest.fixture(scope="module")

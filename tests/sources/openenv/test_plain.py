@@ -11,13 +11,12 @@ from broker.sources import BadArguments, SourceFull
 from broker.sources.compliance import CHECKS, run_check
 from broker.sources.openenv import OpenEnvSource
 from broker.sources.turns import ENDED
-from tests.upstreams import free_port, plain_openenv_server
+from tests.upstreams import free_port
 
 
-@pytest.fixture(scope="module")
-def server():
-    with plain_openenv_server() as server:
-        yield server
+@pytest.fixture
+def server(openenv_server):
+    return openenv_server
 
 
 async def opened(server, path, reward=""):
