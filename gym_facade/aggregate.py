@@ -7,19 +7,20 @@ from typing import Any
 
 import orjson
 
-from gym_facade.bodies import Refused, dumps
+from gym_facade.bodies import BadRequest, dumps
 
 
 async def aggregate(request: dict[str, Any]) -> bytes:
     results = request.get("verify_responses")
     if not (isinstance(results, list) and all(isinstance(result, dict) for result in results)):
-        raise Refused(422, "the body needs verify_responses, a list of verify replies.")
+        raise BadRequest(422, "the body needs verify_responses, a list of verify replies.")
     for result in results:
         result.pop("index", None)  # Gym would average it, as it does every number, and list it as a key metric
+    summarise = _by_gym if importlib.util.find_spec("nemo_gym") else headline
     try:
-        metrics = await asyncio.to_thread(_by_gym if importlib.util.find_spec("nemo_gym") else headline, results)
+        metrics = await asyncio.to_thread(summarise, results)
     except Exception as error:  # Gym's statistics raise whatever pandas does
-        raise Refused(422, f"verify_responses cannot be summarised: {error!r}") from None
+        raise BadRequest(422, f"verify_responses cannot be summarised: {error!r}") from None
     return dumps(metrics, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
 
 
@@ -36,8 +37,8 @@ def headline(results: list[dict[str, Any]]) -> dict[str, Any]:
     for result in scored:
         by_task.setdefault(result.get("_ng_task_index", 0), []).append(result["reward"])
     overall = _statistics([result["reward"] for result in scored])
-    coverage = {"coverage/measured_rollouts": len(scored), "coverage/masked_rollouts": len(results) - len(scored)}
-    coverage = coverage if len(scored) < len(results) else {}
+    masked = len(results) - len(scored)
+    coverage = {"coverage/measured_rollouts": len(scored), "coverage/masked_rollouts": masked} if masked else {}
     return {
         "group_level_metrics": [_statistics(by_task[task]) | {"_ng_task_index": task} for task in sorted(by_task)],
         "agent_metrics": overall | coverage,

@@ -1,7 +1,8 @@
-"""The ASGI application.
+"""The FastAPI application: which request goes to which route, and what a failure becomes in HTTP.
 
-FastAPI serves the GET routes and the lifespan. A POST is the hot path, so it is read and answered here, ahead of
-FastAPI's routing and parameter injection, which would cost more than the rest of a call.
+The model chooses a POST's path, by naming a tool. A redirect, 404 or 405 would lose the rollout's cookie, and the model
+would escape its score with a mask. So every POST that is no other route's is a tool call, and paths are matched still
+escaped, so that no percent sign can spell a route.
 """
 
 import asyncio
@@ -9,137 +10,166 @@ import contextlib
 import logging
 import math
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from importlib.metadata import version
+from typing import Any
+from urllib.parse import quote
 
-import fastapi
+from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.requests import ClientDisconnect
+from starlette.routing import Match
+from starlette.types import Receive, Scope, Send
 
 from broker.client import Client, Credentials
 from broker.client.episode import TooManyHeld
-from broker.console.process import prepare_to_serve
-from broker.episodes import MAX_ARGUMENT_BYTES, MAX_BODY_BYTES, MIB, Failure, Kind
-from gym_facade.bodies import Refused, dumps
-from gym_facade.connection import SCOPE_KEY, Connection
-from gym_facade.cookie import Cookie, read_cookie
+from broker.episodes import MAX_ARGUMENT_BYTES, MAX_BODY_BYTES, Failure, Kind
+from gym_facade import openapi
+from gym_facade.bodies import BadRequest, dumps
+from gym_facade.connection import connection_of, unheard_reply
+from gym_facade.cookie import Cookie
+from gym_facade.disconnects import serve_until_disconnect
 from gym_facade.metrics import Metrics
 from gym_facade.options import FacadeOptions
-from gym_facade.routes import Request, Response, Routes, idempotency_key
+from gym_facade.posts import Post, read_body, read_head, reply
+from gym_facade.routes import Routes
 
-_ROLLOUT_PREFIX = re.compile(rb"/ng-rollout/[A-Za-z0-9][A-Za-z0-9._-]*(?:/training-token-capture)?(?=/)")
+_ROLLOUT_PREFIX = re.compile(r"/ng-rollout/[A-Za-z0-9][A-Za-z0-9._-]*(?:/training-token-capture)?(?=/)")
+_MCP_PATHS = ("/mcp", "/mcp/")
+_RESEND_AFTER = 0.5
+"""Seconds, as in Gym's client."""
 _INTERNAL = Failure(Kind.ENVIRONMENT_ERROR, "the facade failed while it served this episode. See its log.")
+_STOPPED = Failure(Kind.SHUTDOWN, "the facade's server stopped in the middle of one of this episode's requests.")
+
+Route = Callable[[Post], Awaitable[Response]]
 
 log = logging.getLogger(__name__)
 
 
-class Facade(fastapi.FastAPI):
+class PostRoute(APIRoute):
+    """A route whose endpoint takes the request and gives the response, with no dependencies to solve or clean up.
+
+    FastAPI's provision for those would cost a third of a call.
+    """
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        # Every path is a tool's, so otherwise no GET could be a 404, which Gym takes to mean "not offered".
+        if scope.get("method") != "POST":
+            return Match.NONE, {}
+        return super().matches(scope)
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self.endpoint(Request(scope, receive))
+        await response(scope, receive, send)
+
+
+class Facade(FastAPI):
     def __init__(self, options: FacadeOptions, credentials: Credentials) -> None:
-        super().__init__(lifespan=lambda _: self._linked(), openapi_url=None)
-        max_held = math.ceil(options.max_held / options.workers)
-        self._client = client = Client(
-            options.broker, job=options.job, credentials=credentials, timeout=options.broker_timeout, max_held=max_held
+        super().__init__(
+            title="gym-facade",
+            version=version("episode-broker"),
+            description=openapi.DESCRIPTION,
+            lifespan=lambda _: self._linked(),
+            docs_url=None,  # these two pages load their scripts from another host
+            redoc_url=None,
+            telemetry={"tracing": False, "metrics": False, "logs": False},  # or each request looks for a collector
         )
         self._options = options
-        self._routes = routes = Routes(client, options)
-        self._named = {
-            route.__name__: route
-            for route in (routes.seed_session, routes.verify, routes.close_session, routes.aggregate_metrics)
-        }
-        self._metrics = metrics = Metrics()
-        self._mcp: ASGIApp | None = None
+        self._client = Client(
+            options.broker,
+            job=options.job,
+            credentials=credentials,
+            timeout=options.broker_timeout,
+            max_held=math.ceil(options.max_held / options.workers),
+        )
+        self._metrics = Metrics()
+        self._is_running = False
         self._has_hung_up = False
 
-        @self.get("/")
-        async def alive() -> dict[str, str]:
-            return {"status": "ok"}
+        routes = Routes(self._client, options, self._metrics)
+        self._add_post("/seed_session", routes.seed_session, MAX_BODY_BYTES, openapi.SEED_SESSION)
+        self._add_post("/verify", routes.verify, MAX_BODY_BYTES, openapi.VERIFY)
+        self._add_post("/close_session", routes.close_session, MAX_BODY_BYTES, openapi.CLOSE_SESSION)
+        self._add_post("/aggregate_metrics", routes.aggregate_metrics, MAX_BODY_BYTES, openapi.AGGREGATE_METRICS)
+        if options.mcp:
+            self._add_mcp()
+        self._add_post("/{tool:path}", routes.tool, MAX_ARGUMENT_BYTES, openapi.TOOL)
+        self._add_gets()
 
-        @self.get("/ready")
-        async def ready(response: fastapi.Response) -> dict[str, str]:
-            response.status_code = 200 if client.connected else 503
-            return {"status": "ok" if client.connected else f"no link to the broker at {options.broker}"}
-
-        @self.get("/reverify_mode")
-        async def reverify_mode() -> str:
-            return "unsupported"
-
-        @self.get("/metrics")
-        async def scrape() -> fastapi.Response:
-            metrics.link_up.set(client.connected)
-            return fastapi.Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Ahead of any middleware, which then sees the path that is routed."""
+        app = super().__call__
+        if scope["type"] != "http":
+            await app(scope, receive, send)
+            return
+        if scope["method"] == "POST" and not self._is_running:
+            raise RuntimeError("the facade reaches its broker only during its lifespan, as in `with TestClient(app):`.")
+        scope = {**scope, "path": _routed_path(scope)}
+        if connection := connection_of(scope):
+            await connection.serve(app, scope, receive, send)
+            return
+        try:
+            await serve_until_disconnect(app, scope, receive, send)
+        except asyncio.CancelledError:
+            # We cannot hang up, so the model will read the server's own 500 as a tool's output.
+            self._give_up(read_head(scope).cookie, _STOPPED)
+            raise
 
     @contextlib.asynccontextmanager
     async def _linked(self) -> AsyncIterator[None]:
-        async with self._client, contextlib.AsyncExitStack() as stack:
-            if self._options.mcp:
-                from gym_facade.mcp import Mcp
+        async with self._client:
+            self._is_running = True
+            try:
+                yield
+            finally:
+                self._is_running = False
 
-                self._mcp = mcp = Mcp(self._client, self._options.bundle or "episode_broker")
-                await stack.enter_async_context(mcp.running())
-            prepare_to_serve()
-            yield
+    def _add_post(self, path: str, route: Route, body_limit: int, operation: dict[str, Any]) -> None:
+        answered = self._metrics.requests[route.__name__]
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await super().__call__(scope, receive, send)
-        path: bytes = scope["raw_path"]  # still escaped, so that no percent sign can spell a route
-        if prefix := _ROLLOUT_PREFIX.match(path):
-            path = path[prefix.end() :]
-        if scope["method"] != "POST":
-            if path in (b"/mcp", b"/mcp/"):  # how MCP says that there is no event stream
-                return await fastapi.Response(status_code=405, headers={"allow": "POST"})(scope, receive, send)
-            return await super().__call__({**scope, "path": path.decode()}, receive, send)
-        connection, cycle = scope[SCOPE_KEY]
-        try:
-            if self._mcp and path in (b"/mcp", b"/mcp/"):
-                self._metrics.requests["mcp"].inc()
-                return await self._mcp(scope, receive, send)
-            connection.handler = asyncio.current_task()
-            response = await self._post(path[1:].decode(), connection, scope, receive)
-            if connection.flow.write_paused:
-                await connection.flow.drain()
-        except TooManyHeld:
+        async def endpoint(request: Request) -> Response:
+            scope = request.scope
+            head = read_head(scope)
+            try:
+                body = await read_body(request.receive, head, body_limit)
+                post = Post(head, body, scope["path_params"].get("tool", ""), connection_of(scope))
+                try:
+                    response = await route(post)
+                except TooManyHeld:
+                    response = await self._put_off(route, post)
+            except ClientDisconnect:
+                return unheard_reply()
+            except BadRequest as bad:
+                response = reply(dumps({"detail": str(bad)}), head.cookie, bad.status)
+            except Exception:
+                log.exception("a request failed", extra={"episode": head.cookie.episode if head.cookie else ""})
+                self._give_up(head.cookie, _INTERNAL)
+                response = reply(dumps({"detail": _INTERNAL.reason}), head.cookie, 500)
+            answered.inc()
+            return response
+
+        self.router.add_api_route(
+            path,
+            endpoint,
+            methods=["POST"],
+            name=route.__name__,
+            operation_id=route.__name__,
+            response_class=Response,
+            route_class_override=PostRoute,
+            openapi_extra=operation,
+        )
+
+    async def _put_off(self, route: Route, post: Post) -> Response:
+        """Too many requests wait for a slot. Any status would fail the rollout, but a hang-up makes Gym resend."""
+        if post.connection:
             self._note_hang_up()
-            connection.hang_up(cycle)
-        except asyncio.CancelledError:
-            # The caller has gone, or we are stopping. A 500 would reach the model as the tool's output.
-            connection.hang_up(cycle)
-        else:
-            headers = b"content-type: %s\r\n" % response.media_type
-            headers += response.cookie.header() if response.cookie else b""
-            connection.reply(cycle, response.status, headers, response.body)
-        finally:
-            connection.handler = None
-
-    async def _post(self, name: str, connection: Connection, scope: Scope, receive: Receive) -> Response:
-        cookie: Cookie | None = None
-        resends, key, length = False, b"", 0
-        for header, value in scope["headers"]:
-            if header == b"cookie":
-                cookie = cookie or read_cookie(value)
-            elif header == b"user-agent":
-                resends = b"aiohttp" in value
-            elif header == b"content-length":
-                length = int(value)
-            elif header == b"idempotency-key":
-                key = idempotency_key(value)
-        route = self._named.get(name)
-        try:
-            body = await _read_body(receive, length, MAX_BODY_BYTES if route else MAX_ARGUMENT_BYTES)
-            request = Request(connection, cookie, body, resends, key)
-            response = await (route(request) if route else self._routes.tool(request, name))
-        except Refused as refused:
-            response = Response(dumps({"detail": str(refused)}), cookie, refused.status)
-        except TooManyHeld:
-            raise
-        except Exception:
-            log.exception("a request failed", extra={"episode": cookie.episode if cookie else ""})
-            if cookie:
-                self._client.episode(cookie.episode).give_up(_INTERNAL)
-            response = Response(dumps({"detail": _INTERNAL.reason}), cookie, 500)
-        self._metrics.requests[name if route else "tool"].inc()
-        if response.masked:
-            self._metrics.count_masked(response.masked.kind)
-        return response
+            post.connection.hang_up()
+            raise ClientDisconnect
+        while True:
+            await asyncio.sleep(_RESEND_AFTER)
+            with contextlib.suppress(TooManyHeld):
+                return await route(post)
 
     def _note_hang_up(self) -> None:
         self._metrics.hang_ups.inc()
@@ -152,15 +182,57 @@ class Facade(fastapi.FastAPI):
                 extra={"job": self._options.job},
             )
 
+    def _give_up(self, cookie: Cookie | None, failure: Failure) -> None:
+        if cookie:
+            self._client.episode(cookie.episode).give_up(failure)
 
-async def _read_body(receive: Receive, length: int, limit: int) -> bytes:
-    chunks, size = [], 0
-    while max(length, size) <= limit:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise asyncio.CancelledError
-        chunks.append(message["body"])
-        size += len(message["body"])
-        if not message["more_body"] and size <= limit:
-            return b"".join(chunks)
-    raise Refused(413, f"the body is over the limit of {limit // MIB} MiB.")
+    def _add_mcp(self) -> None:
+        from gym_facade.mcp import Mcp  # slow to import
+
+        mcp = Mcp(self._client, self._options, self._metrics)
+        for path in _MCP_PATHS:
+            self.router.add_route(path, mcp, methods=["POST"], include_in_schema=False)  # type: ignore[arg-type]
+
+    def _add_gets(self) -> None:
+        @self.get("/", operation_id="alive")
+        async def alive() -> dict[str, str]:
+            """200 while the facade runs."""
+            return {"status": "ok"}
+
+        @self.get("/ready", operation_id="ready", responses={503: {"description": "It has no link to the broker."}})
+        async def ready(response: Response) -> dict[str, str]:
+            """200 while the facade is linked to the broker."""
+            if self._client.connected:
+                return {"status": "ok"}
+            response.status_code = 503
+            return {"status": f"no link to the broker at {self._options.broker}"}
+
+        @self.get("/reverify_mode", operation_id="reverify_mode")
+        async def reverify_mode() -> str:
+            """A recorded rollout cannot be scored again, because its episode is gone."""
+            return "unsupported"
+
+        @self.get("/metrics", operation_id="metrics", response_class=Response)
+        async def metrics() -> Response:
+            """Prometheus metrics, as text."""
+            self._metrics.link_up.set(self._client.connected)
+            return Response(self._metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+        async def no_event_stream() -> Response:
+            """As MCP has a server say it."""
+            return Response(status_code=405, headers={"allow": "POST"})
+
+        for path in _MCP_PATHS:
+            methods = ["GET", "HEAD", "PUT", "PATCH", "DELETE", "OPTIONS"]
+            self.add_api_route(path, no_event_stream, methods=methods, include_in_schema=False)
+
+
+def _routed_path(scope: Scope) -> str:
+    """The path as it was sent, still escaped, without Gym's prefix that names the rollout."""
+    raw_path: bytes | None = scope.get("raw_path")  # optional in ASGI
+    path = raw_path.decode("latin-1") if raw_path else quote(scope["path"])
+    root = scope.get("root_path", "")
+    start = len(root) if path.startswith(root) else 0
+    if prefix := _ROLLOUT_PREFIX.match(path, start):
+        return path[:start] + path[prefix.end() :]
+    return path

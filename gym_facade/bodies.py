@@ -9,7 +9,7 @@ import orjson
 _LONGEST_NUMBER = 300
 
 
-class Refused(Exception):
+class BadRequest(Exception):
     """A request that no trainer should have sent. The message says what to change."""
 
     def __init__(self, status: int, detail: str) -> None:
@@ -20,6 +20,7 @@ class Refused(Exception):
 class Body(NamedTuple):
     fields: dict[str, Any]
     json: bytes
+    """The same object, as strict JSON."""
 
 
 def read_object(body: bytes) -> Body:
@@ -28,15 +29,14 @@ def read_object(body: bytes) -> Body:
         try:
             fields = orjson.loads(body)
         except orjson.JSONDecodeError:
-            loose = json.loads(body.strip() or b"{}", parse_constant=lambda _: None, parse_int=_int, parse_float=_float)
-            body = json.dumps(loose, ensure_ascii=False).encode(errors="replace")
+            body = _mended(body)
             fields = orjson.loads(body)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
-        raise Refused(400, f"the body is not valid JSON: {error}") from None
+        raise BadRequest(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
-        raise Refused(422, "the body must be a JSON object.")
+        raise BadRequest(422, "the body must be a JSON object.")
     return Body(fields, body)
 
 
@@ -47,8 +47,14 @@ def dumps(value: object, option: int | None = None) -> bytes:
         raise _too_deep() from None
 
 
-def _too_deep() -> Refused:
-    return Refused(400, "the body is nested too deeply. Keep it within 250 levels.")
+def _mended(body: bytes) -> bytes:
+    """What Python's lenient parser reads, written as strict JSON. No body at all is an empty object."""
+    value = json.loads(body.strip() or b"{}", parse_constant=lambda _: None, parse_int=_int, parse_float=_float)
+    return json.dumps(value, ensure_ascii=False).encode(errors="replace")
+
+
+def _too_deep() -> BadRequest:
+    return BadRequest(400, "the body is nested too deeply. Keep it within 250 levels.")
 
 
 def _int(digits: str) -> int | None:
@@ -56,4 +62,5 @@ def _int(digits: str) -> int | None:
 
 
 def _float(digits: str) -> float | None:
-    return value if math.isfinite(value := float(digits)) else None
+    value = float(digits)
+    return value if math.isfinite(value) else None

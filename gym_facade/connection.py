@@ -1,67 +1,194 @@
-"""An HTTP connection as the routes need it: whether its caller is still there, a way to hang up, and a whole reply."""
+"""What the routes need of an HTTP connection and ASGI does not give them.
+
+Gym's client sends a request again when its connection drops before any reply, and fails the rollout when it drops
+halfway through one. So a `Connection`:
+
+- hangs up without a reply, which is how to tell Gym "later";
+- writes a reply's head and body together;
+- cancels the request in hand when the caller goes, and reports a cut that may have swallowed a reply;
+- refuses a request whose head never ends, which uvicorn would keep in memory.
+
+It stands between asyncio's transport and uvicorn's protocol, and knows each only by asyncio's interfaces. The app
+finds it in the request's `scope["state"]`. Under any other server there is none: see `disconnects`.
+"""
 
 import asyncio
+import time
 from collections.abc import Callable
+from typing import Any, cast
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+import httptools
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-SCOPE_KEY = "episode_broker.connection"
 KEEP_ALIVE = 75
 """Seconds. Gym's client keeps an idle connection for 15, and must be the one to close it."""
 
-_MAX_HEAD_BYTES = 1 << 20
+_STATE_KEY = "episode_broker.connection"
 _DOUBT_WINDOW = 10.0
 """A connection that ends sooner than this after a reply was cut, not retired by Gym's client."""
+_MAX_HEAD_BYTES = 1 << 20
+_HEAD_TOO_LARGE = b"The request's path and headers are over 1 MiB."
+_HEAD_REFUSAL = (
+    b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain; charset=utf-8\r\nconnection: close\r\n"
+    b"content-length: %d\r\n\r\n%s" % (len(_HEAD_TOO_LARGE), _HEAD_TOO_LARGE)
+)
 
 
-class Connection(HttpToolsProtocol):
-    handler: asyncio.Task[object] | None = None
-    """Cancelled if the caller goes."""
-    lost = False
-    _doubt: tuple[float, Callable[[], None]] | None = None
-    _head_bytes: int | None = 0
+def connection_of(scope: Scope) -> "Connection | None":
+    state: dict[str, Connection] | None = scope.get("state")
+    return state.get(_STATE_KEY) if state else None
+
+
+def unheard_reply() -> Response:
+    """For a caller that is gone or was hung up on. A server logs an error unless every request gets a reply."""
+    return Response(status_code=503)
+
+
+class Connection(asyncio.Protocol):
+    """Pass the class to uvicorn as `http`."""
+
+    __slots__ = ("_doubt", "_doubt_until", "_handler", "_head", "_http", "_state", "_transport")
+
+    def __init__(self, *, app_state: dict[str, Any], **arguments: Any) -> None:
+        self._state = app_state | {_STATE_KEY: self}
+        self._http: asyncio.Protocol = HttpToolsProtocol(app_state=self._state, **arguments)
+        self._head = _HeadMeter()
+        self._handler: asyncio.Task[object] | None = None
+        self._doubt: Callable[[], None] | None = None
+        self._doubt_until = 0.0
+
+    async def serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        """Runs the app for one request."""
+        handler = asyncio.current_task()
+        head: Message | None = None
+        has_replied = False
+
+        async def send_together(message: Message) -> None:
+            nonlocal head, has_replied
+            if message["type"] == "http.response.start":
+                head = message
+                return
+            self._transport.gather()
+            if head:
+                await send(head)
+                head = None
+                has_replied = True
+            await send(message)
+            self._transport.flush()
+            if not message.get("more_body"):
+                self._handler = None
+
+        self._handler = handler
+        try:
+            await app(scope, receive, send_together)
+        except asyncio.CancelledError:
+            # The caller has gone, or we are stopping. A 500 would reach the model as the tool's output.
+            self.hang_up()
+            if not has_replied:
+                await unheard_reply()(scope, receive, send)
+        finally:
+            if self._handler is handler:  # or else it is the next request's
+                self._handler = None
+
+    def hang_up(self) -> None:
+        """Whatever is written from now on is dropped."""
+        self._transport.close()
 
     def doubt_if_cut(self, doubt: Callable[[], None]) -> None:
-        """Calls `doubt` if the reply now being written may not have arrived."""
-        self._doubt = self.loop.time() + _DOUBT_WINDOW, doubt
+        """Calls `doubt` if the reply that is about to be sent may not have arrived."""
+        if self._transport.is_closing():
+            doubt()
+        else:
+            self._doubt = doubt
+            self._doubt_until = time.monotonic() + _DOUBT_WINDOW
 
-    def hang_up(self, cycle: RequestResponseCycle) -> None:
-        """Ends the connection without a reply, which Gym's client answers by sending the request again."""
-        cycle.disconnected = True
-        self.transport.close()
+    # What follows is asyncio's protocol interface.
 
-    def reply(self, cycle: RequestResponseCycle, status: int, headers: bytes, body: bytes) -> None:
-        """In one write, where ASGI makes two. Gym resends when it gets no reply, but fails on half of one."""
-        if self.transport.is_closing():
-            return self.hang_up(cycle)
-        closing = b"" if cycle.keep_alive else b"connection: close\r\n"
-        head = b"%s%s%scontent-length: %d\r\n\r\n" % (STATUS_LINE[status], headers, closing, len(body))
-        self.transport.writelines((head, body))
-        cycle.response_started = cycle.response_complete = True
-        if closing:
-            self.transport.close()
-        cycle.on_response()
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = _GatheringTransport(cast(asyncio.Transport, transport))
+        self._http.connection_made(cast(asyncio.Transport, self._transport))
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
-            if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response("The request's path and headers are over 1 MiB.")
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._doubt, self._head_bytes = None, 0
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-        self.scope[SCOPE_KEY] = self, self.cycle  # type: ignore[literal-required]
+        self._doubt = None  # a caller that sends its next request has read the last reply
+        self._http.data_received(data)
+        if self._head.measure(data) > _MAX_HEAD_BYTES:
+            self._transport.write(_HEAD_REFUSAL)
+            self._transport.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self.lost = True
-        if self.handler:
-            self.handler.cancel()
-        elif self._doubt and self.loop.time() < self._doubt[0]:
-            self._doubt[1]()
+        self._http.connection_lost(exc)
+        del self._state[_STATE_KEY]  # a cycle, which would wait for the collector
+        if self._handler:
+            self._handler.cancel()
+        if self._doubt and time.monotonic() < self._doubt_until:
+            self._doubt()
+
+    def eof_received(self) -> bool | None:
+        return self._http.eof_received()
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()
+
+
+class _GatheringTransport:
+    """A transport that makes one write of all that it is given between `gather` and `flush`."""
+
+    __slots__ = ("_gathered", "_transport", "is_closing")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.is_closing = transport.is_closing
+        self._transport = transport
+        self._gathered: list[bytes] | None = None
+
+    def gather(self) -> None:
+        self._gathered = []
+
+    def write(self, data: bytes) -> None:
+        if self._gathered is not None:
+            self._gathered.append(data)
+        elif not self.is_closing():
+            self._transport.write(data)
+
+    def flush(self) -> None:
+        if self._gathered and not self.is_closing():
+            self._transport.writelines(self._gathered)
+        self._gathered = None
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+
+class _HeadMeter:
+    """Follows a connection's requests with a parser that keeps nothing, to know when a head is arriving."""
+
+    __slots__ = ("_bytes", "_in_head", "_parser")
+
+    def __init__(self) -> None:
+        self._parser = httptools.HttpRequestParser(self)
+        self._in_head = True
+        self._bytes = 0
+
+    def measure(self, data: bytes) -> int:
+        """How much has come of a head that `data` leaves unfinished, or 0."""
+        try:  # noqa: SIM105 - a context manager costs more than the parsing
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            pass  # uvicorn has met the same, and answers it
+        self._bytes = self._bytes + len(data) if self._in_head else 0
+        return self._bytes
+
+    def on_message_begin(self) -> None:
+        self._in_head = True
+        self._bytes = 0
+
+    def on_headers_complete(self) -> None:
+        self._in_head = False

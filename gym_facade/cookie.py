@@ -1,6 +1,22 @@
 """The cookie, which is all the state that a rollout has outside the broker.
 
-The model never sees it, so it can also say what the model must not be able to change.
+Its value is `EPISODE.STEP.SF.MARKS`: S is the `Stage`, and F the flow, `l` for legacy or `t` for typed. Gym's agent
+sends each request with the cookie of the last reply that it read. In a rollout of two calls, with the id shortened:
+
+    request                  cookie sent        cookie set
+    /seed_session                               6f3a.0.ol.91c2e07b
+    /increment               6f3a.0.ol.91c2e07b 6f3a.1.ol.91c2e07b
+    /increment               6f3a.1.ol.91c2e07b (the reply is lost)
+    /increment, resent       6f3a.1.ol.91c2e07b 6f3a.2.ol.91c2e07b
+    /verify                  6f3a.2.ol.91c2e07b 6f3a.2.vl.91c2e07b
+
+The third and fourth requests are the same bytes, and a third call made on purpose would differ only in its step. The
+broker has run two calls and the fourth request has seen one, so it is a resend: it gets the second call's output, and
+nothing runs.
+
+The model never sees the cookie, so it also holds what the model must not be able to change. A model that calls a tool
+named `verify` posts to /verify with this cookie, but cannot repeat the fields that 91c2e07b was made from, and is
+refused. One that calls `close_session` leaves the stage at `c`, and its verify then scores 0 and is not masked.
 """
 
 import re
@@ -9,7 +25,15 @@ from typing import NamedTuple
 
 NAME = "episode_broker"
 _VALUE = re.compile(
-    rb'(?:^|[; ])%s="?([0-9a-f]{32})\.(\d{1,9})\.([oucv])([lt])\.((?:[0-9a-f]{8}){0,16})' % NAME.encode()
+    rb"""
+    (?:^|[; ]) %s="?
+    ([0-9a-f]{32}) \.        # episode
+    (\d{1,9}) \.             # step
+    ([oucv]) ([lt]) \.       # stage and flow
+    ((?:[0-9a-f]{8}){0,16})  # marks
+    """
+    % NAME.encode(),
+    re.VERBOSE,
 )
 
 
@@ -35,16 +59,26 @@ class Cookie(NamedTuple):
     marks: bytes
     """Hashes of the seeded row's fields, which a real verify repeats. See `rows.marks`."""
 
-    def header(self) -> bytes:
-        value = f"{NAME}={self.episode}.{self.step}.{self.stage}{'t' if self.typed else 'l'}."
-        return b"set-cookie: %s%s; Path=/; HttpOnly\r\n" % (value.encode(), self.marks)
+    def header(self) -> tuple[bytes, bytes]:
+        """The name and value of the header that sets it."""
+        flow = "t" if self.typed else "l"
+        before_marks = f"{NAME}={self.episode}.{self.step}.{self.stage}{flow}."
+        return b"set-cookie", b"%s%s; Path=/; HttpOnly" % (before_marks.encode(), self.marks)
 
-    def at(self, stage: Stage) -> "Cookie":
+    def at_stage(self, stage: Stage) -> "Cookie":
+        """No stage follows `UNREACHABLE`."""
         return self if self.stage is Stage.UNREACHABLE else self._replace(stage=stage)
+
+    def at_step(self, step: int) -> "Cookie":
+        """The step never goes back. Nor does it move after the verify, so that a repeated verify is the same one."""
+        if step <= self.step or self.stage is Stage.FINISHED:
+            return self
+        return Cookie(self.episode, step, self.stage, self.typed, self.marks)
 
 
 def read_cookie(header: bytes) -> Cookie | None:
-    if (found := _VALUE.search(header)) is None:
+    found = _VALUE.search(header)
+    if found is None:
         return None
     episode, step, stage, flow, marks = found.groups()
     return Cookie(episode.decode(), int(step), _STAGES[stage], flow == b"t", marks)

@@ -12,106 +12,130 @@ from typing import Any
 import orjson
 from mcp import McpError, types
 from mcp.server.lowlevel import Server
-from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.server.streamable_http import StreamableHTTPServerTransport
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from broker.client import Client, Episode
-from broker.episodes import GYM_ROUTES, MAX_ARGUMENT_BYTES, EpisodeFailed, Output
-from gym_facade.bodies import Refused, dumps
-from gym_facade.connection import SCOPE_KEY
-from gym_facade.cookie import read_cookie
-from gym_facade.routes import TOKEN_HEADER, failure_output, idempotency_key
+from broker.episodes import GYM_ROUTES, MAX_ARGUMENT_BYTES, EpisodeFailed, Output, Tool
+from gym_facade.bodies import BadRequest, dumps
+from gym_facade.connection import unheard_reply
+from gym_facade.metrics import Metrics
+from gym_facade.options import FacadeOptions
+from gym_facade.posts import read_body, read_head, reply
+from gym_facade.routes import TOKEN_HEADER, failure_output, mcp_server_name
 
 _TOKEN = re.compile(r"[0-9a-f]{32}")
 
 
 class Mcp:
-    def __init__(self, client: Client, name: str) -> None:
+    """An ASGI app."""
+
+    def __init__(self, client: Client, options: FacadeOptions, metrics: Metrics) -> None:
         self._client = client
-        self._server: Server[Any, Any] = Server(name)
+        self._requests = metrics.requests["mcp"]
+        self._server: Server[Any, Any] = Server(mcp_server_name(options))
         # Not the decorators: they keep one cache of tools for all callers, and each episode has its own.
         self._server.request_handlers[types.ListToolsRequest] = self._list_tools
         self._server.request_handlers[types.CallToolRequest] = self._call_tool
-        self._transport = StreamableHTTPSessionManager(
-            self._server, json_response=True, stateless=True, max_request_body_size=MAX_ARGUMENT_BYTES
-        )
-
-    def running(self) -> contextlib.AbstractAsyncContextManager[None]:
-        return self._transport.run()
+        self._initialization = self._server.create_initialization_options()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection, _ = scope[SCOPE_KEY]
-        connection.handler = asyncio.current_task()  # so that a call whose caller has gone is withdrawn
-        request = Request(scope, receive)
+        self._requests.inc()
+        head = read_head(scope)
+        answer: ASGIApp
         try:
-            body = await _read_request(request)
-        except Refused as refused:
-            error = {"code": types.INVALID_REQUEST, "message": str(refused)}
-            response = JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, refused.status)
+            _check_token(scope)
+            body = await read_body(receive, head, MAX_ARGUMENT_BYTES)
+            if _expects_a_result(body):
+                answer = self._ask_library
+                receive = _receiving(body)
+            else:
+                answer = Response(status_code=202)
+        except ClientDisconnect:
+            answer = unheard_reply()
+        except BadRequest as bad:
+            error = {"code": types.INVALID_REQUEST, "message": str(bad)}
             # A model may call a tool named "mcp". Without its cookie the rollout would be masked, and escape its score.
-            if cookie := read_cookie(request.headers.get("cookie", "").encode("latin-1")):
-                name, _, value = cookie.header().rstrip().partition(b": ")
-                response.raw_headers.append((name, value))
-            return await response(scope, receive, send)
-        if body is None:
-            return await Response(status_code=202)(scope, receive, send)
+            answer = reply(dumps({"jsonrpc": "2.0", "id": None, "error": error}), head.cookie, bad.status)
+        await answer(scope, receive, send)
 
-        async def receive_again() -> Message:
-            return {"type": "http.request", "body": body}
+    async def _ask_library(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """In tasks that end with this one, so that a call whose caller has gone is withdrawn.
 
-        await self._transport.handle_request(scope, receive_again, send)
+        The library's session manager would run them as its own, and some versions leave them running.
+        """
+        transport = StreamableHTTPServerTransport(mcp_session_id=None, is_json_response_enabled=True)
+        async with transport.connect() as (reader, writer), asyncio.TaskGroup() as group:
+            group.create_task(self._server.run(reader, writer, self._initialization, stateless=True))
+            await transport.handle_request(scope, receive, send)
+            await transport.terminate()
 
     @property
-    def _headers(self) -> Headers:
-        headers: Headers = self._server.request_context.request.headers  # type: ignore[union-attr]
-        return headers
+    def _request(self) -> Request:
+        """The one that the library is handling in this task."""
+        request = self._server.request_context.request
+        assert isinstance(request, Request)
+        return request
 
     @property
     def _episode(self) -> Episode:
-        return self._client.episode(self._headers[TOKEN_HEADER])
+        return self._client.episode(self._request.headers[TOKEN_HEADER])
 
     async def _list_tools(self, _: types.ListToolsRequest) -> types.ServerResult:
+        episode = self._episode
         try:
-            tools = await self._episode.tools()
+            tools = await episode.tools()
         except EpisodeFailed as failed:
-            message = failure_output(failed.failure, self._episode.id).text
+            message = failure_output(failed.failure, episode.id).text
             raise McpError(types.ErrorData(code=types.INTERNAL_ERROR, message=message)) from None
-        listed = [types.Tool(name=t.name, description=t.description, inputSchema=dict(t.parameters)) for t in tools]
-        return types.ServerResult(types.ListToolsResult(tools=listed))
+        return types.ServerResult(types.ListToolsResult(tools=[_listed(tool) for tool in tools]))
 
-    async def _call_tool(self, request: types.CallToolRequest) -> types.ServerResult:
-        name, episode = request.params.name, self._episode
-        try:
-            arguments = json.dumps(request.params.arguments or {}).encode()
-            key = idempotency_key(self._headers.get("idempotency-key", "").encode("latin-1"))
-            step = None if name in GYM_ROUTES else await episode.step(name, arguments, key=key)
-            output = step.output if step else Output.unknown_tool(name)
-        except EpisodeFailed as failed:
-            output = failure_output(failed.failure, episode.id)
+    async def _call_tool(self, call: types.CallToolRequest) -> types.ServerResult:
+        output = await self._output_of(call.params.name, call.params.arguments or {})
         return types.ServerResult(_result(output))
 
+    async def _output_of(self, tool: str, arguments: dict[str, Any]) -> Output:
+        if tool in GYM_ROUTES:
+            return Output.unknown_tool(tool)
+        episode = self._episode
+        key = read_head(self._request.scope).idempotency_key
+        try:
+            step = await episode.step(tool, json.dumps(arguments).encode(), key=key)
+        except EpisodeFailed as failed:
+            return failure_output(failed.failure, episode.id)
+        return step.output
 
-async def _read_request(request: Request) -> bytes | None:
-    """The body, or None for a notification or a response, which a stateless server has no use for."""
-    if not _TOKEN.fullmatch(request.headers.get(TOKEN_HEADER, "")):
-        raise Refused(401, f"send the {TOKEN_HEADER} header that /seed_session returned.")
-    body = bytearray()
+
+def _check_token(scope: Scope) -> None:
+    if not _TOKEN.fullmatch(Headers(scope=scope).get(TOKEN_HEADER, "")):
+        raise BadRequest(401, f"send the {TOKEN_HEADER} header that /seed_session returned.")
+
+
+def _expects_a_result(body: bytes) -> bool:
+    """A notification or a response does not, and a stateless server has no use for either."""
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_ARGUMENT_BYTES:
-                raise Refused(413, Output.arguments_too_large().text)
         fields = orjson.loads(body)
         dumps(fields)  # refuses what is nested too deeply
         message = types.JSONRPCMessage.model_validate(fields).root
-    except ClientDisconnect:
-        raise asyncio.CancelledError from None
     except ValueError:
-        raise Refused(400, "the body must be one JSON-RPC message, in valid JSON.") from None
-    return bytes(body) if isinstance(message, types.JSONRPCRequest) else None
+        raise BadRequest(400, "the body must be one JSON-RPC message, in valid JSON.") from None
+    return isinstance(message, types.JSONRPCRequest)
+
+
+def _receiving(body: bytes) -> Receive:
+    """For the library, which reads the body that we have read already."""
+
+    async def receive() -> Message:
+        return {"type": "http.request", "body": body}
+
+    return receive
+
+
+def _listed(tool: Tool) -> types.Tool:
+    return types.Tool(name=tool.name, description=tool.description, inputSchema=dict(tool.parameters))
 
 
 def _result(output: Output) -> types.CallToolResult:

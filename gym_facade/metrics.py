@@ -8,12 +8,14 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from broker.episodes import Kind
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+"""The variable that names where a facade's several processes keep their counts."""
 ROUTES = ("seed_session", "tool", "verify", "close_session", "aggregate_metrics", "mcp")
 
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self._registry = registry
         requests = Counter("gym_facade_requests", "Requests answered.", ["route"], registry=registry)
         masked = Counter("gym_facade_masked", "Masked verdicts given.", ["kind"], registry=registry)
         self.requests = {route: requests.labels(route) for route in ROUTES}

@@ -1,85 +1,118 @@
-"""What the facade needs from Gym's rows and transcripts. Any field may be missing or of the wrong type."""
+"""What the facade needs from Gym's rows and transcripts. Any field may be missing or of the wrong type.
+
+A transcript is the `response` of a verify request: what the model said and called, and what the tools answered.
+"""
 
 import hashlib
 import re
 import zlib
-from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
 import orjson
 
-from gym_facade.bodies import Refused, dumps
+from gym_facade.bodies import BadRequest, dumps
 
 PARAMS = "responses_create_params"
 ITEM_FIELDS = {"type", "role", "content", "name", "output"}
-"""All that is read here of an item in a response."""
+"""All that is read here of an item in a transcript."""
 
 _MAX_MARKS = 16
-_MARK = 8
+_MARK_LENGTH = 8
 _UNMARKED = (PARAMS, "response", "agent_ref")
+_LEADS_TO_CLOSE = re.compile(r"(^|/)close_session([?#]|$)")
 
 Fields = dict[str, Any]
 
 
 def tools_shown(row: Fields) -> list[str] | None:
-    if not isinstance(params := row.get(PARAMS), dict):
+    params = row.get(PARAMS)
+    if not isinstance(params, dict):
         return None
     return [tool["name"] for tool in _objects(params.get("tools")) if isinstance(tool.get("name"), str)]
 
 
-def typed_key(request: Fields, *scope: str) -> str | None:
-    """The episode that a typed seed or close names, the same through any facade."""
-    if (session := request.get("resources_session_id")) is None:
+def typed_episode(request: Fields, job: str, bundle: str) -> str | None:
+    """The id of the episode that a typed seed or close names, the same through any facade."""
+    session = request.get("resources_session_id")
+    if session is None:
         return None
     episode = request.get("episode_id")
     if not (isinstance(session, str) and session and isinstance(episode, dict)):
-        raise Refused(422, "a resources_session_id is a string, and comes with an episode_id {rollout_id, attempt}.")
-    key = dumps([*scope, session, episode.get("rollout_id"), episode.get("attempt", 0)])
-    return hashlib.sha256(key).hexdigest()[:32]
+        raise BadRequest(422, "a resources_session_id is a string, and comes with an episode_id {rollout_id, attempt}.")
+    identity = dumps([job, bundle, session, episode.get("rollout_id"), episode.get("attempt", 0)])
+    return hashlib.sha256(identity).hexdigest()[:32]
+
+
+def typed_row(seed: Fields) -> Fields:
+    row = seed.get("task_data")
+    if not isinstance(row, dict):
+        raise BadRequest(422, "a seed with a resources_session_id needs task_data, an object.")
+    return row
+
+
+def typed_task_id(seed: Fields) -> object:
+    named = seed.get("task_id")
+    return named.get("task_id") if isinstance(named, dict) else None
 
 
 def marks(row: Fields) -> bytes:
     """A model can post to /verify. It cannot repeat the row's fields outside the prompt, which it has never seen."""
-    names = [name for name in sorted(row, key=lambda name: name != "task_id") if _is_marked(name, row[name])]
+    names = [name for name, value in row.items() if _is_marked(name, value)]
+    names.sort(key=lambda name: name != "task_id")  # the hardest to guess is never left out
     return b"".join(_mark(name, row[name]) for name in names[:_MAX_MARKS])
 
 
-def is_verify_of(request: Fields, seeded: bytes) -> bool:
+def is_verify_of(request: Fields, seeded_marks: bytes) -> bool:
     if not (isinstance(request.get(PARAMS), dict) and isinstance(request.get("response"), dict)):
         return False
     found = {_mark(name, value) for name, value in request.items() if _is_marked(name, value)}
-    return all(seeded[start : start + _MARK] in found for start in range(0, len(seeded), _MARK))
+    starts = range(0, len(seeded_marks), _MARK_LENGTH)
+    return all(seeded_marks[start : start + _MARK_LENGTH] in found for start in starts)
 
 
-def last_reply(response: Fields) -> str:
-    for item in reversed(list(_objects(response.get("output")))):
+def last_reply(transcript: Fields) -> str:
+    for item in reversed(_items(transcript)):
         if item.get("type", "message") == "message" and item.get("role", "assistant") == "assistant":
-            content = item.get("content")
-            parts = [content] if isinstance(content, str) else [part.get("text") for part in _objects(content)]
-            return "".join(part for part in parts if isinstance(part, str))
+            return _text(item.get("content"))
     return ""
 
 
-def count_calls(response: Fields) -> int | None:
-    """How many tools the model called, or None if there is no transcript to go by."""
-    if not isinstance(output := response.get("output"), list):
+def count_calls(transcript: Fields) -> int | None:
+    """How many tools the model called, or None if the transcript does not say."""
+    if not isinstance(transcript.get("output"), list):
         return None
-    return sum(item.get("type") == "function_call" for item in _objects(output))
+    return len(_calls(transcript))
 
 
-def called_close(response: Fields) -> bool:
+def called_close(transcript: Fields) -> bool:
     """Whether the model called a tool whose name, as a path, leads to /close_session."""
-    names = (str(item.get("name")) for item in _objects(response.get("output")) if item.get("type") == "function_call")
-    return any(re.search(r"(^|/)close_session([?#]|$)", unquote(name)) for name in names)
+    paths = (unquote(str(call.get("name"))) for call in _calls(transcript))
+    return any(_LEADS_TO_CLOSE.search(path) for path in paths)
 
 
-def saw_a_verdict(response: Fields) -> bool:
-    return any('"mask_sample":' in str(item.get("output")) for item in _objects(response.get("output")))
+def saw_a_verdict(transcript: Fields) -> bool:
+    return any('"mask_sample":' in str(item.get("output")) for item in _items(transcript))
 
 
-def _objects(value: object) -> Iterator[Fields]:
-    return (item for item in (value if isinstance(value, list) else ()) if isinstance(item, dict))
+def _items(transcript: Fields) -> list[Fields]:
+    return _objects(transcript.get("output"))
+
+
+def _calls(transcript: Fields) -> list[Fields]:
+    return [item for item in _items(transcript) if item.get("type") == "function_call"]
+
+
+def _text(content: object) -> str:
+    if isinstance(content, str):
+        return content
+    return "".join(part["text"] for part in _objects(content) if isinstance(part.get("text"), str))
+
+
+def _objects(value: object) -> list[Fields]:
+    if not isinstance(value, list):
+        return []
+    return [item for item in value if isinstance(item, dict)]
 
 
 def _is_marked(name: str, value: object) -> bool:

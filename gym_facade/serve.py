@@ -9,6 +9,7 @@ import signal
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from uvicorn.supervisors import Multiprocess
 from broker.client import BrokerAbsent, Client, Credentials
 from broker.console.logs import start_logging
 from broker.console.options import is_loopback
-from broker.console.process import listen
+from broker.console.process import listen, prepare_to_serve
 from broker.episodes import BrokerError, choose_bundle
 from gym_facade.app import Facade
 from gym_facade.connection import KEEP_ALIVE, Connection
@@ -41,24 +42,7 @@ def serve(options: FacadeOptions) -> None:
         )
     with listen(options.host, options.port, "--port") as socket, contextlib.ExitStack() as stack:
         asyncio.run(_check_broker(options, credentials))
-        config = uvicorn.Config(
-            partial(_create_app, options, credentials),
-            factory=True,
-            workers=options.workers,
-            loop="uvloop",
-            http=Connection,
-            ws="none",
-            lifespan="on",
-            backlog=_BACKLOG,
-            timeout_keep_alive=KEEP_ALIVE,
-            timeout_graceful_shutdown=_STOP_TIMEOUT,
-            timeout_worker_healthcheck=60,
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            date_header=False,
-        )
+        config = server_config(partial(_create_app, options, credentials), options.workers)
         print(f"listening on http://{options.host}:{socket.getsockname()[1]}", flush=True)
         if options.workers == 1:
             # uvicorn raises the signal again when it has stopped. As an exit, that lets our callers clean up.
@@ -69,13 +53,36 @@ def serve(options: FacadeOptions) -> None:
             Multiprocess(config, [socket]).run()
 
 
+def server_config(create_app: Callable[[], Facade], workers: int) -> uvicorn.Config:
+    return uvicorn.Config(
+        create_app,
+        factory=True,
+        workers=workers,
+        loop="uvloop",
+        http=Connection,
+        ws="none",
+        lifespan="on",
+        backlog=_BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE,
+        timeout_graceful_shutdown=_STOP_TIMEOUT,
+        timeout_worker_healthcheck=60,
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        date_header=False,
+    )
+
+
 def _create_app(options: FacadeOptions, credentials: Credentials) -> Facade:
     start_logging(options)  # again, for a process of its own
-    if options.workers == 1:
-        return Facade(options, credentials)
-    os.makedirs(os.environ[SHARED_FOLDER], 0o700, exist_ok=True)  # a sibling may have seen the parent die already
+    has_siblings = options.workers > 1
+    if has_siblings:
+        os.makedirs(os.environ[SHARED_FOLDER], 0o700, exist_ok=True)  # one may have seen the parent die already
     app = Facade(options, credentials)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    if has_siblings:
+        threading.Thread(target=_end_with_parent, daemon=True).start()
+    prepare_to_serve()
     return app
 
 

@@ -24,12 +24,19 @@ def read_verify(body: bytes) -> Body:
     if len(body) > _WORTH_SKIMMING and body.startswith(b"{"):
         # Odd values and odd shapes are left to the full reading, which mends or refuses them.
         with contextlib.suppress(ValueError, RuntimeError, LookupError, TypeError, AttributeError):
-            request: Any = (_parser if len(body) <= _KEPT_BYTES else simdjson.Parser()).parse(body)
-            items = request["response"]["output"]
-            if len(request) <= _MAX_FIELDS and isinstance(items, simdjson.Array):
-                output = [_picked(item, ITEM_FIELDS) for item in items]
-                return Body(_picked(request, set(request) - {"response"}) | {"response": {"output": output}}, body)
+            return Body(_skim(body), body)
     return read_object(body)
+
+
+def _skim(body: bytes) -> dict[str, Any]:
+    parser = _parser if len(body) <= _KEPT_BYTES else simdjson.Parser()
+    request: Any = parser.parse(body)
+    items = request["response"]["output"]
+    if len(request) > _MAX_FIELDS or not isinstance(items, simdjson.Array):
+        raise ValueError("not the usual shape")
+    fields = _picked(request, set(request) - {"response"})
+    fields["response"] = {"output": [_picked(item, ITEM_FIELDS) for item in items]}
+    return fields
 
 
 def _picked(found: Any, names: set[str]) -> dict[str, Any]:

@@ -52,9 +52,11 @@ def test_the_reference_has_the_real_flags():
 
 
 def test_the_reference_has_the_real_routes_rpcs_and_failure_kinds():
-    gets = {route.path for route in Facade(FacadeOptions(), Credentials()).routes}
-    listed = {cell.split()[1] for cell, _ in first_cells(PAGE, "The facade's routes")}
-    assert listed == gets | {f"/{name}" for name in (*GYM_ROUTES, "TOOL")}
+    app = Facade(FacadeOptions(), Credentials())
+    described = {f"{method.upper()} {path}" for path, methods in app.openapi()["paths"].items() for method in methods}
+    listed = {cell.replace("TOOL", "{tool}") for cell, _ in first_cells(PAGE, "The facade's routes")}
+    assert listed == described | {"POST /mcp", f"GET {app.openapi_url}"}
+    assert {f"/{name}" for name in GYM_ROUTES} <= {cell.split()[1] for cell in listed}
     service = pb.DESCRIPTOR.services_by_name["BrokerService"]
     assert [cell for cell, _ in first_cells(PAGE, "RPCs")] == [service.full_name, *service.methods_by_name]
     assert {cell for cell, _ in first_cells(ROOT / "docs/failures.md", "Kinds")} == {"failure_kind", *Kind}

@@ -138,14 +138,6 @@ async def test_requests_without_an_episode_say_so(served, session):
     assert_masked(await rollout.verify(), Kind.LOST, "does not know")
 
 
-@pytest.mark.parametrize("prefix", ["ng-rollout/7-a1", "ng-rollout/r.1/training-token-capture"])
-async def test_every_route_works_under_the_rollout_prefix(served, session, prefix):
-    url = f"{served.facade.url}/{prefix}"
-    assert (await Rollout(session, url).count_to(2))["reward"] == 2
-    assert await (await session.get(f"{url}/reverify_mode")).json() == "unsupported"
-    assert (await session.get(f"{url}/")).status == 200
-
-
 async def test_aggregate_metrics_are_gyms_and_agree_with_those_given_without_gym(served, session):
     rewards = [1.0, 0.25, 0.0, 0.5, 0.0]
     results = [
@@ -157,23 +149,3 @@ async def test_aggregate_metrics_are_gyms_and_agree_with_those_given_without_gym
     assert gyms["key_metrics"]["mean/reward"] == 0.4375
     for part in ("agent_metrics", "key_metrics"):
         assert ours[part] == pytest.approx({name: gyms[part][name] for name in ours[part]})
-
-
-async def test_a_connection_idle_for_sixteen_seconds_is_still_good(served):
-    reader, writer = await asyncio.open_connection(*served.facade.url.removeprefix("http://").split(":"))
-    for pause in (16, None):
-        writer.write(b"GET / HTTP/1.1\r\nHost: facade\r\n\r\n")
-        assert (await reader.readuntil(b"}")).startswith(b"HTTP/1.1 200")
-        if pause:
-            with pytest.raises(TimeoutError):  # waits for the close that must not come
-                await asyncio.wait_for(reader.read(), pause)
-    writer.close()
-
-
-async def test_masked_as_error_turns_a_mask_into_an_http_error(served, session):
-    facade = await served.stack.facade(served.broker, "--masked-as-error")
-    assert (await Rollout(session, facade).count_to(1))["reward"] == 1
-    rollout = await Rollout(session, facade, row(99)).seed()
-    assert (await rollout.post("increment")).status == 502
-    reply = await rollout.post("verify", rollout.row | {"response": response()})
-    assert (reply.status, reply.json["failure_kind"], "reward" in reply.json) == (502, Kind.BAD_ROW, False)

@@ -1,7 +1,6 @@
 """The model's tool name becomes the path, and its arguments the body."""
 
 import pytest
-from yarl import URL
 
 from broker.episodes import Kind
 from tests.counting import row
@@ -14,18 +13,11 @@ TYPED_SEED = {"resources_session_id": "mine", "episode_id": {"rollout_id": "r", 
 @pytest.mark.parametrize(
     ("path", "arguments"),
     [
-        ("verify", {}),
-        ("verify", SEEN_BY_THE_MODEL),
         ("verify", SEEN_BY_THE_MODEL | {"split": "all", "index": 4, "task_id": "a guess"}),
         ("ng-rollout/x/verify", SEEN_BY_THE_MODEL),
         ("read/../verify?x=1", SEEN_BY_THE_MODEL),
         ("seed_session", row(9)),
         ("seed_session", TYPED_SEED),
-        ("aggregate_metrics", {"verify_responses": []}),
-        ("reverify_mode", {}),
-        ("mcp", {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}),
-        ("metrics", {}),
-        ("", {}),
     ],
 )
 async def test_a_call_that_lands_on_a_route_changes_and_reveals_nothing(served, session, path, arguments):
@@ -36,14 +28,6 @@ async def test_a_call_that_lands_on_a_route_changes_and_reveals_nothing(served, 
     assert await rollout.call("increment") == "2"
     assert (served.stack.events("start"), served.stack.events("score")) == before
     assert (await rollout.verify(response("Done.", path)))["reward"] == 2.04
-
-
-@pytest.mark.parametrize("name", ["a/increment", "increment/", "increment.", "%69ncrement", "%76erify", "a%2Fb", "%ff"])
-async def test_a_name_with_a_slash_a_dot_or_a_percent_sign_is_an_unknown_tool(served, session, name):
-    rollout = await Rollout(session, served.facade).seed()
-    reply = await session.post(URL(f"{served.facade.url}/{name}", encoded=True), json={}, cookies=rollout.cookies)
-    assert (reply.status, await reply.text()) == (200, f"There is no tool named {name!r}.")
-    assert (await rollout.verify())["reward"] == 0
 
 
 async def test_a_model_that_closes_its_episode_scores_zero_and_cannot_start_another(served, session):

@@ -1,0 +1,230 @@
+"""The facade's own decisions, in this process."""
+
+import pytest
+from starlette.testclient import TestClient
+
+from broker.client.episode import Step, TooManyHeld
+from broker.episodes import GYM_ROUTES, Attempt, EpisodeFailed, Kind, Output, Verdict
+from gym_facade.cookie import Stage, read_cookie
+from tests.counting import row
+from tests.gym_facade.scripted import ScriptedBroker, app_over, scripted_facade
+from tests.stack import assert_masked, response
+
+VERIFY = row() | {"response": response()}
+TYPED_NAMES = {"resources_session_id": "s", "episode_id": {"rollout_id": "r"}}
+STAMP = {"_ng_group_id": "g", "_ng_group_attempt": 2, "_ng_rollout_index": 5}
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with scripted_facade() as started:
+        yield started
+
+
+@pytest.fixture
+def seeded(shared):
+    broker, http = shared
+    http.cookies.clear()
+    http.post("/seed_session", json=row())
+    broker.asked.clear()
+    return broker, http
+
+
+def cookie_of(reply):
+    return read_cookie(reply.headers["set-cookie"].encode())
+
+
+@pytest.mark.parametrize("name", ["docs", "redoc", "ready", "metrics", "ng-rollout", "VERIFY"])
+def test_a_tool_may_have_the_name_of_a_page(seeded, name):
+    _, http = seeded
+    reply = http.post(f"/{name}")
+    assert (reply.status_code, reply.text, cookie_of(reply).step) == (200, f"ran {name}", 1)
+
+
+ODD_NAMES = [
+    "",
+    "openapi.json",
+    "a/increment",
+    "increment/",
+    "ready/",
+    "verify/",
+    "mcp/",
+    "ng-rollout/",
+    "ng-rollout/x",
+]
+ODD_NAMES += ["%69ncrement", "%76erify", "verify%0A", "a%2Fb", "%ff", "ng-rollout/%78/verify", "ng-rollout%2Fx/verify"]
+
+
+@pytest.mark.parametrize("name", [*ODD_NAMES, "reverify_mode", "mcp"])
+def test_any_other_name_is_an_unknown_tool_and_keeps_the_cookie(seeded, name):
+    broker, http = seeded
+    reply = http.post(f"/{name}", json=VERIFY)
+    assert (reply.status_code, reply.text) == (200, f"There is no tool named {name!r}.")
+    assert (cookie_of(reply).stage, broker.asked) == (Stage.OPEN, [])
+
+
+@pytest.mark.parametrize("name", sorted(GYM_ROUTES - {"close_session"}))
+def test_what_a_model_can_send_to_one_of_gyms_routes_never_reaches_the_broker(seeded, name):
+    broker, http = seeded
+    seen = {"responses_create_params": row()["responses_create_params"], "response": response()}
+    for arguments in ({}, seen, row(9), TYPED_NAMES | {"task_data": row(9)}):
+        reply = http.post(f"/{name}", json=arguments)
+        assert (cookie_of(reply).stage, broker.asked) == (Stage.OPEN, [])
+
+
+def test_a_get_of_what_is_not_offered_is_a_404_and_of_mcp_a_405(shared):
+    _, http = shared
+    paths = ["/ng-control/v1/checkpoint/state", "/verify", "/increment", "/docs", "/%72eady"]
+    assert [http.get(path).status_code for path in paths] == [404] * len(paths)
+    for reply in (http.get("/mcp"), http.delete("/ng-rollout/x/mcp/")):
+        assert (reply.status_code, reply.headers["allow"]) == (405, "POST")
+
+
+@pytest.mark.parametrize("prefix", ["/ng-rollout/7-a1", "/ng-rollout/r.1/training-token-capture"])
+def test_every_route_works_under_the_rollout_prefix(shared, prefix):
+    broker, http = shared
+    http.cookies.clear()
+    broker.asked.clear()
+    for path, body in (("seed_session", row()), ("read", {}), ("verify", VERIFY), ("close_session", TYPED_NAMES)):
+        http.post(f"{prefix}/{path}", json=body)
+    assert broker.operations == ["seed", "step", "verify", "close"]
+    assert http.get(f"{prefix}/reverify_mode").json() == "unsupported"
+    assert http.get(f"{prefix}/").status_code == 200
+
+
+@pytest.mark.parametrize("seed", [row() | STAMP, TYPED_NAMES | {"task_data": row() | STAMP}], ids=["legacy", "typed"])
+def test_a_seed_says_which_attempt_it_is(shared, seed):
+    broker, http = shared
+    http.cookies.clear()
+    http.post("/seed_session", json=seed)
+    assert broker.last("seed").attempt == Attempt('"g"', sibling=5, number=2)
+
+
+def test_a_legacy_seed_that_the_broker_has_closed_is_no_error_that_would_fail_its_batch(shared):
+    broker, http = shared
+    http.cookies.clear()
+    broker.answers["seed"].append(EpisodeFailed(Kind.CLOSED, "a later attempt has begun."))
+    assert http.post("/seed_session", json=row() | STAMP).status_code == 200
+    assert broker.last("give_up").failure.kind == Kind.CLOSED
+
+
+@pytest.mark.parametrize(("transcript", "calls"), [(response(), 0), (response("Done.", "a", "b"), 2), ({}, None)])
+def test_a_verify_says_how_many_calls_its_transcript_holds(seeded, transcript, calls):
+    broker, http = seeded
+    http.post("/verify", json=row() | {"response": transcript})
+    assert broker.last("verify").calls == calls
+
+
+def test_the_cookie_follows_the_brokers_step_forwards_until_the_verify(seeded):
+    broker, http = seeded
+    broker.answers["step"] += [Step(Output(""), number, 1) for number in (4, 2, 9)]
+    assert [cookie_of(http.post("/read")).step for _ in range(2)] == [4, 4]
+    finished = cookie_of(http.post("/verify", json=VERIFY))
+    assert cookie_of(http.post("/read")) == finished
+
+
+@pytest.mark.parametrize("learned_from", ["seed", "verify"])
+def test_the_facades_own_verdicts_keep_the_component_names_at_zero(learned_from):
+    with scripted_facade() as (broker, http):
+        broker.answers[learned_from].append({"seed": ("a", "b"), "verify": Verdict(3, {"a": 1, "b": 2})}[learned_from])
+        http.post("/seed_session", json=row())
+        http.post("/verify", json=VERIFY)
+
+        http.cookies.clear()
+        without_cookie = http.post("/verify", json=VERIFY).json()
+
+        broker.answers["seed"].append(EpisodeFailed(Kind.BROKER_UNREACHABLE, "away"))
+        http.post("/seed_session", json=row())
+        unreachable = http.post("/verify", json=VERIFY).json()
+
+        http.cookies.clear()
+        http.post("/seed_session", json=row())
+        http.post("/close_session")
+        forfeit = http.post("/verify", json=row() | {"response": response("Done.", "close_session")}).json()
+
+    assert_masked(without_cookie, Kind.LOST, "cookie")
+    assert_masked(unreachable, Kind.BROKER_UNREACHABLE, "away")
+    assert (forfeit["mask_sample"], "_ng_failure_class" in forfeit) == (False, False)
+    for verdict in (without_cookie, unreachable, forfeit):
+        assert (verdict["reward"], verdict["reward_components"]) == (0, {"a": 0, "b": 0})
+
+
+def test_a_masked_reply_has_every_field_that_nemo_rl_would_log_of_a_scored_one():
+    with scripted_facade() as (broker, http):
+        broker.answers["verify"] += [Verdict(0.5, scores={"value": 0.5}), Verdict.masked(Kind.LOST, "died")]
+        values = []
+        for _ in range(2):
+            http.post("/seed_session", json=row())
+            values.append(http.post("/verify", json=VERIFY).json()["value"])
+    assert values == [0.5, None]
+
+
+@pytest.mark.parametrize(
+    ("seed", "stamp", "is_retried"),
+    [
+        (row(), {}, True),
+        (TYPED_NAMES | {"task_data": row()}, {}, False),
+        (None, {"_ng_task_index": 0}, True),
+        (None, {}, False),
+    ],
+)
+def test_only_a_mask_of_the_legacy_flow_has_gyms_failure_class(seed, stamp, is_retried):
+    with scripted_facade() as (broker, http):
+        broker.answers["verify"].append(Verdict.masked(Kind.LOST, "died"))
+        if seed:
+            http.post("/seed_session", json=seed)
+        verdict = http.post("/verify", json=VERIFY | stamp).json()
+    assert verdict.get("_ng_failure_class") == (Kind.LOST if is_retried else None)
+
+
+def test_masked_as_error_turns_a_mask_into_an_http_error():
+    with scripted_facade(masked_as_error=True) as (broker, http):
+        http.post("/seed_session", json=row())
+        assert http.post("/verify", json=VERIFY).json()["reward"] == 1
+
+        broker.answers["seed"].append(EpisodeFailed(Kind.BAD_ROW, "no such task"))
+        broker.answers["step"].append(EpisodeFailed(Kind.BAD_ROW, "no such task"))
+        broker.answers["verify"].append(Verdict.masked(Kind.BAD_ROW, "no such task"))
+        seed, call, verify = (
+            http.post("/seed_session", json=row()),
+            http.post("/read"),
+            http.post("/verify", json=VERIFY),
+        )
+    assert [reply.status_code for reply in (seed, call, verify)] == [502] * 3
+    assert (verify.json()["failure_kind"], "reward" in verify.json()) == (Kind.BAD_ROW, False)
+
+
+@pytest.mark.parametrize(
+    ("output", "status", "media_type"),
+    [
+        (Output("{}", status=422, media_type="application/json"), 422, "application/json"),
+        (Output("", status=204, media_type="text/html"), 204, "text/html"),
+        (Output("kept", status=204, media_type=" "), 200, "text/plain; charset=utf-8"),
+        (Output("kept", status=101, media_type="a/b\r\nset-cookie: x"), 200, "text/plain; charset=utf-8"),
+    ],
+)
+def test_a_gym_servers_status_and_media_type_are_passed_on_where_http_allows(seeded, output, status, media_type):
+    broker, http = seeded
+    broker.answers["step"].append(Step(output, 1, 1))
+    reply = http.post("/read")
+    assert (reply.status_code, reply.headers["content-type"], reply.text) == (status, media_type, output.text)
+
+
+def test_a_fault_of_the_facades_own_masks_the_episode_and_keeps_its_cookie(seeded):
+    broker, http = seeded
+    broker.answers["step"].append(ZeroDivisionError())
+    reply = http.post("/read")
+    assert (reply.status_code, cookie_of(reply).step) == (500, 0)
+    assert broker.last("give_up").failure.kind == Kind.ENVIRONMENT_ERROR
+
+
+def test_where_it_cannot_hang_up_the_facade_asks_again_itself(seeded):
+    broker, http = seeded
+    broker.answers["step"] += [TooManyHeld(), TooManyHeld()]
+    assert http.post("/read").text == "ran read"
+    assert broker.operations == ["step"] * 3
+
+
+def test_an_app_whose_lifespan_never_ran_says_so_and_does_not_hang():
+    with pytest.raises(RuntimeError, match="with TestClient"):
+        TestClient(app_over(ScriptedBroker())).post("/seed_session", json=row())
