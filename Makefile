@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install test lint stubs reference demo bench chaos constraints
+.PHONY: install test quick lint stubs reference demo bench chaos constraints
 
 install: $(INSTALLED)
 
@@ -12,6 +12,9 @@ $(INSTALLED): pyproject.toml constraints.txt scripts/install.sh
 test: lint
 	scripts/browser.sh
 	$(BIN)/pytest
+
+quick: lint
+	$(BIN)/pytest -m "not servers"
 
 lint: install
 	$(BIN)/ruff check .

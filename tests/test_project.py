@@ -86,6 +86,12 @@ def test_every_link_in_the_manual_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_source_file_that_the_manual_names_exists(page):
+    named = re.findall(r"`((?:broker|gym_facade|proto|tests)/[\w./]+)`", page.read_text())
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
 def test_the_manuals_config_is_accepted(tmp_path):
     [config] = re.findall(r"(?s)```toml\n(.*?)```", (ROOT / "docs/operations.md").read_text())
     (tmp_path / "broker.toml").write_text(config)

@@ -1,4 +1,4 @@
-"""A worker as the proto describes one. Its environment's reward shows any call that is lost, doubled or out of order."""
+"""A worker as the proto describes one. Its reward shows any call that is lost, doubled or out of order."""
 
 from dataclasses import dataclass, field
 
