@@ -78,10 +78,7 @@ def last_reply(transcript: Fields) -> str:
     return ""
 
 
-def count_calls(transcript: Fields) -> int | None:
-    """How many tools the model called, or None if the transcript does not say."""
-    if not isinstance(transcript.get("output"), list):
-        return None
+def count_calls(transcript: Fields) -> int:
     return len(_calls(transcript))
 
 

@@ -108,7 +108,7 @@ def test_a_legacy_seed_that_the_broker_has_closed_is_no_error_that_would_fail_it
     assert broker.last("give_up").failure.kind == Kind.CLOSED
 
 
-@pytest.mark.parametrize(("transcript", "calls"), [(response(), 0), (response("Done.", "a", "b"), 2), ({}, None)])
+@pytest.mark.parametrize(("transcript", "calls"), [(response(), 0), (response("Done.", "a", "b"), 2), ({}, 0)])
 def test_a_verify_says_how_many_calls_its_transcript_holds(seeded, transcript, calls):
     broker, http = seeded
     http.post("/verify", json=row() | {"response": transcript})

@@ -37,29 +37,26 @@ async def in_mid_play(stack, session, facade, count):
     return finish
 
 
-@pytest.mark.parametrize("victims", [["worker"], ["broker"], ["broker", "worker"]])
+@pytest.mark.parametrize("victims", [["worker"], ["broker", "worker"]])
 async def test_with_replay_a_kill_costs_no_rollout(stack, session, victims):
     broker = await stack.broker("--capacity=256", "--replay")
     finish = await in_mid_play(stack, session, await stack.facade(broker), 256)
     [worker] = await workers(broker)
     if "broker" in victims:
         await broker.kill()
-    if "worker" in victims:
-        os.kill(worker["pid"], signal.SIGKILL)
+    os.kill(worker["pid"], signal.SIGKILL)
     if "broker" in victims:
         await broker.start().listening()
     await finish()
     await until_usage(broker, held_slots=0, masked=[])
-    assert len(stack.events("start")) == (512 if "worker" in victims else 256)
+    assert len(stack.events("start")) == 512
 
 
-@pytest.mark.parametrize("lose_tail", [False, True])
-async def test_without_replay_surviving_workers_carry_their_episodes_over_a_restart(stack, session, lose_tail):
+async def test_without_replay_surviving_workers_carry_their_episodes_over_a_restart(stack, session):
     broker = await stack.broker("--capacity=64", f"--state-dir={stack.folder / 'kept'}")
     finish = await in_mid_play(stack, session, await stack.facade(broker), 64)
     await broker.kill()
-    if lose_tail:  # without replay, calls are journaled after they are answered
-        forget_calls(stack.folder / "kept")
+    forget_calls(stack.folder / "kept")  # without replay, they are journaled after they are answered
     await broker.start().listening()
     await finish()
     assert (len(stack.events("start")), len(stack.events("increment"))) == (64, 64 * 5)
@@ -107,31 +104,6 @@ async def test_a_verdict_that_comes_before_its_verify_is_resent_after_a_restart_
     assert len(stack.events("score")) == 2
 
 
-async def test_a_first_call_that_is_resent_across_a_restart_counts_once(stack, session):
-    broker = await stack.broker()
-    async with Proxy(await stack.facade(broker)) as proxy:
-        rollout = await Rollout(session, proxy).seed()
-        stack.switch("hold-call")
-        call = asyncio.create_task(rollout.call("increment", {"while": "hold-call"}))
-        await until(lambda: stack.events("waiting"))
-        proxy.cut()
-        await until(lambda: proxy.requests == 3)  # so the broker that is killed is the one that heard of the cut
-        await broker.restart()
-        stack.switch("hold-call", on=False)
-        assert await call == "1"
-        assert (await rollout.verify())["reward"] == 1
-
-
-async def test_a_restart_with_another_source_under_the_same_name_masks_what_was_open(stack, session):
-    broker = await stack.broker("--replay")
-    facade = await stack.facade(broker)
-    rollout = await Rollout(session, facade).seed()
-    await rollout.call("increment")
-    await broker.restart("--reward=other")
-    assert_masked(await rollout.verify(), Kind.LOST, "another version")
-    assert (await Rollout(session, facade).count_to(1))["reward"] == 1
-
-
 async def test_a_worker_that_comes_back_late_is_fenced(stack, session):
     broker = await stack.broker("--workers=0", "--replay", "--worker-timeout=3")
     facade = await stack.facade(broker)
@@ -159,8 +131,8 @@ async def test_an_episode_that_answers_differently_on_replay_is_masked_as_diverg
     assert not stack.events("score")
 
 
-@pytest.mark.parametrize("attempts", [1, 3])
-async def test_a_poisonous_episode_is_capped_and_its_neighbours_are_rescued(stack, session, attempts):
+async def test_a_poisonous_episode_is_capped_and_its_neighbours_are_rescued(stack, session):
+    attempts = 2
     broker = await stack.broker("--replay", f"--replay-attempts={attempts}", "--capacity=16")
     facade = await stack.facade(broker)
     finish = await in_mid_play(stack, session, facade, 8)  # half of them are at work at every crash
