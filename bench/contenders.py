@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import yaml
 
 from bench.meter import Meter
+from tests.releases import RELEASES, Release
 from tests.stack import Stack, status, until
 from tests.upstreams import ROOT, Server, bundle_server, free_port
 
@@ -57,6 +59,16 @@ class Arena:
     async def ours(self, capacity: int, *flags: str, source: str = TALLY) -> Contender:
         broker = await self.stack.broker(f"--capacity={capacity}", *flags, source=source)
         return await self.facade(broker)
+
+    async def released(self, capacity: int) -> Contender:
+        """As `ours`, at the latest release."""
+        start = partial(Release(RELEASES[-1], self.stack.folder / "released").start, self.stack)
+        serve = [TALLY, f"--capacity={capacity}", "--listen=127.0.0.1:0", f"--state-dir={self.stack.folder / 'old'}"]
+        broker = await start("episode-broker", "serve", *serve).listening()
+        facade = await start(
+            "gym-facade", "serve", f"--broker={broker.address}", "--port=0", "--max-held=0"
+        ).listening()
+        return Contender(facade.url, await broker_meter(broker, facade=[facade.pid]), broker.address)
 
     async def facade(self, broker, *flags: str) -> Contender:
         # The load generator lifts Gym's limit on connections, as the exported config does.

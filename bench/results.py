@@ -24,6 +24,7 @@ LABELS = PEERS | {
     "ours_at_256": "(d) ours, 256 at once",
     "pooled": "(d) ours, over 1,024 connections",
     "single_worker": "(d) ours, --workers 1",
+    "released": "(d) ours, the latest release",
     "no_journal": "(d) ours, --no-journal",
     "replay": "(d) ours, --replay",
     "few_connections": "1 client, 1 worker",
@@ -31,6 +32,7 @@ LABELS = PEERS | {
 }
 
 _COST = ("cpu_ms", "load_cpu_ms", "per_second", "p50_ms", "p99_ms", "peak_mb")
+_BY_PROCESS = ("cpu_ms", "facade_cpu_ms", "broker_cpu_ms", "worker_cpu_ms", "per_second")
 _BROKER = ("broker_cpu_ms", "ceiling_per_second", "per_second", "p99_ms", "tcp_connections", "broker_peak_mb")
 _WORKSHOP = ("count", "seconds", "p50_ms", "cpu_ms", "machine_cpu_ms", "peak_mb")
 WORKLOADS = {
@@ -41,7 +43,8 @@ WORKLOADS = {
     "rollout_4096": _COST,
     "large_verify": _COST,
     "open_episodes": ("count", "seconds", "facade_mb_per_1000", "broker_mb_per_1000", "worker_mb_per_1000", "peak_mb"),
-    "journal": ("cpu_ms", "facade_cpu_ms", "broker_cpu_ms", "worker_cpu_ms", "per_second"),
+    "journal": _BY_PROCESS,
+    "release": _BY_PROCESS,
     "restart": ("seconds", "count", "journal_mb"),
     "busy_slots": ("busy_percent", "episode_ms", "seconds"),
     "grpo_step": ("seconds", "ideal_seconds", "late_percent", "busy_percent", "cpu_ms"),

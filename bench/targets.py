@@ -42,6 +42,7 @@ TARGETS = (
     Target("rollout_256", "CPU per rollout at 256: (c) ÷ ours", _ratio("forwarder", "ours"), "at least", 6),
     Target("rollout_256", "CPU per rollout at 256: (b) ÷ ours", _ratio("in_process", "ours"), "at least", 4),
     Target("rollout_256", "CPU per rollout at 256: exported ÷ ours", _ratio("exported", "ours"), "at most", 1.15),
+    Target("release", "CPU per rollout at 256: ours ÷ the latest release", _ratio("ours", "released"), "at most", 1.15),
     Target("call_256", "CPU per call at 256: ours ÷ (a)", _ratio("ours", "bare"), "at most", 2),
     Target("call_alone", "Median latency of a lone call: ours ÷ (c)",
            _ratio("ours", "forwarder", "p50_ms"), "at most", 1),

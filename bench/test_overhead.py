@@ -99,6 +99,12 @@ def test_journal(trial, benchmark, arena):
     trial.compare(benchmark, warmed_up(trial, started), play, rounds=5)
 
 
+def test_release(trial, benchmark, arena):
+    started = trial.start(released=partial(arena.released, CAPACITY), ours=partial(arena.ours, CAPACITY))
+    play = partial(rollouts, players=trial.size(256, 32), seconds=trial.size(2, 0.2))
+    trial.compare(benchmark, warmed_up(trial, started), play, rounds=9)
+
+
 def test_rollout_4096(trial, benchmark, contenders):
     """After the others that share these processes, which keep the memory that it makes them take."""
     many, few = trial.size((4096, 256), (64, 16))

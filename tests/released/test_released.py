@@ -1,50 +1,23 @@
-"""Each released commit's own processes, taken from the repository's history, beside today's."""
+"""Each released commit's own processes, beside today's."""
 
 import asyncio
-import io
-import subprocess
-import tarfile
+from functools import partial
 
 import pytest
 
 from broker.episodes import Kind
 from tests.counting import SOURCE, reward_for, row
-from tests.stack import ROOT, Rollout, assert_masked, free_port, until_usage
-
-RELEASES = ["ef02c1a"]
-MAINS = {"episode-broker": "broker.cli.main", "gym-facade": "gym_facade.cli"}
-LAUNCH = """
-import os, {main} as command
-assert command.__file__.startswith(os.getcwd()), command.__file__
-command.main()
-"""
+from tests.releases import RELEASES, Release
+from tests.stack import Rollout, assert_masked, free_port, until_usage
 
 
-@pytest.fixture(scope="module", params=RELEASES)
-def release(request, tmp_path_factory):
-    archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
-    assert archive.returncode == 0, f"this test needs the repository's history: {archive.stderr.decode()}"
-    folder = tmp_path_factory.mktemp(request.param).resolve()
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    return folder
+@pytest.fixture(params=RELEASES)
+def start_released(request, stack):
+    return partial(Release(request.param, stack.folder / "released").start, stack)
 
 
-@pytest.fixture
-def start_released(stack, release):
-    def start(command, *arguments):
-        launch = LAUNCH.format(main=MAINS[command])
-        return stack.start("python", "-c", launch, *arguments, cwd=release, env={"PYTHONPATH": str(release)})
-
-    return start
-
-
-@pytest.fixture
-async def broker(stack):
-    return await stack.broker("--workers=0", "--capacity=64")
-
-
-async def test_its_facade_and_its_worker_play_against_todays_broker(stack, session, broker, start_released):
+async def test_its_facade_and_its_worker_play_against_todays_broker(stack, session, start_released):
+    broker = await stack.broker("--workers=0", "--capacity=64")
     start_released("episode-broker", "worker", f"--broker={broker.address}")
     facade = await start_released("gym-facade", "serve", f"--broker={broker.address}", "--port=0").listening()
 
