@@ -56,11 +56,14 @@ class Episode:
 
     async def call(self, tool: str, arguments: Mapping[str, Any] | bytes = b"{}") -> Output:
         """Runs a tool, once the episode is deployed. Raises `EpisodeFailed` if the episode is masked."""
-        return (await self.step(tool, arguments if isinstance(arguments, bytes) else orjson.dumps(arguments))).output
+        encoded = arguments if isinstance(arguments, bytes) else orjson.dumps(arguments)
+        step = await self.step(tool, encoded)
+        return step.output
 
     async def tools(self) -> list[Tool]:
         """The tools on offer now, once the episode is deployed. Raises `EpisodeFailed` if it is masked."""
-        return codec.decode_tools((await self._ask(pb.Request(episode=self.id, list_tools=codec.SIGNAL))).tools)
+        reply = await self._ask(pb.Request(episode=self.id, list_tools=codec.SIGNAL))
+        return codec.decode_tools(reply.tools)
 
     async def verify(
         self,
@@ -150,9 +153,11 @@ class Episode:
             if self._habits.whole_rows:
                 frame.whole = True
                 setattr(part, field, whole)
-            if (size := frame.ByteSize()) > MAX_BODY_BYTES + MIB:
+            size = frame.ByteSize()
+            if size > MAX_BODY_BYTES + MIB:
                 raise EpisodeFailed(Kind.TOO_LARGE, f"the {field} is over {MAX_BODY_BYTES // MIB} MiB.")
-            if not (reply := await self._ask(frame, size)).refusal:
+            reply = await self._ask(frame, size)
+            if not reply.refusal:
                 return reply
             self._habits.whole_rows = True
 

@@ -53,9 +53,9 @@ class Link:
         self._refusal_logged = False
 
     def ask(self, frame: pb.Request, size: int = 0) -> asyncio.Future[pb.Reply]:
-        frame.id = number = next(self._ids)
+        frame.id = next(self._ids)
         reply: asyncio.Future[pb.Reply] = asyncio.get_running_loop().create_future()
-        self._pending[number] = _Pending(frame, size, time.monotonic(), reply)
+        self._pending[frame.id] = _Pending(frame, size, time.monotonic(), reply)
         if self._stream:
             self._stream.send(frame, size)
         return reply
@@ -68,8 +68,8 @@ class Link:
         """Sends a request whose reply nobody waits for, however long the broker is away."""
         if len(self._notices) >= _MAX_NOTICES:
             del self._notices[next(iter(self._notices))]
-        frame.id = number = next(self._ids)
-        self._notices[number] = frame
+        frame.id = next(self._ids)
+        self._notices[frame.id] = frame
         if self._stream:
             self._stream.send(frame)
 
@@ -91,9 +91,11 @@ class Link:
             self._fail(list(self._pending), "the client was closed.")
 
     async def _connect(self) -> bool:
+        """Runs one stream to its end. Returns whether the broker answered its hello."""
         async with dial(self._address, self._credentials) as channel:
             call = BrokerServiceStub(channel).Play(metadata=self._credentials.metadata)  # type: ignore[no-untyped-call]
-            self._stream = stream = Stream[pb.Request](call, pb.PlayRequest, self._hello.heartbeat, _PAUSE)
+            stream = Stream[pb.Request](call, pb.PlayRequest, self._hello.heartbeat, _PAUSE)
+            self._stream = stream
             self._hello.stream += 1
             stream.send(pb.Request(hello=self._hello))
             for notice in self._notices.values():
@@ -101,12 +103,14 @@ class Link:
             for pending in self._pending.values():
                 stream.send(pending.frame, pending.size)
             try:
-                return self._broke(await stream.run(self._receive), stream.missed * stream.heartbeat)
+                broken = await stream.run(self._receive)
+                return self._broke(broken, silence=stream.missed * stream.heartbeat)
             finally:
                 self._stream = None
 
     def _broke(self, broken: Break, silence: float) -> bool:
-        was_up, self.is_up = self.is_up, False
+        was_up = self.is_up
+        self.is_up = False
         self._cause = explain(self._address, broken)
         self._told.set()
         if was_up:
@@ -123,8 +127,9 @@ class Link:
         if pending := self._pending.pop(reply.id, None):
             if not pending.reply.done():
                 pending.reply.set_result(reply)
-        elif reply.id == 0:
-            self.is_up, self._refusal_logged = True, False
+        elif reply.id == 0:  # the hello's
+            self.is_up = True
+            self._refusal_logged = False
             if self._cause:
                 log.info("connected to the broker at %s", self._address)
         elif self._notices.pop(reply.id, None):

@@ -38,7 +38,7 @@ from broker.play.effects import (
 from broker.play.play import Arguments, Event, Impossible, Play
 from broker.pool.effects import Activate, Admit, Deploy, Evict, Grant, Mask, PoolEffect, Remove, TearDown
 from broker.pool.pool import Pool
-from broker.pool.state import PooledEpisode, Slot, State, Worker
+from broker.pool.state import PooledEpisode, PooledWorker, Slot, SlotState
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 
@@ -74,7 +74,7 @@ class EffectLoop:
         self.clients: dict[str, ClientStream] = {}
         """Those whose stream is up."""
         self._journal = journal
-        self._workers: dict[Worker, StreamPort[pb.Command]] = {}
+        self._workers: dict[PooledWorker, StreamPort[pb.Command]] = {}
         """Those that are ready for commands."""
         self._deployments: dict[Slot, Deployment] = {}
         """Of started slots that no episode plays in yet."""
@@ -143,21 +143,21 @@ class EffectLoop:
         if self.clients.get(stream.client) is stream:
             del self.clients[stream.client]
 
-    def connect_worker(self, worker: Worker, port: StreamPort[pb.Command]) -> None:
+    def connect_worker(self, worker: PooledWorker, port: StreamPort[pb.Command]) -> None:
         """Commands are dropped while a worker is away, so it is told again whatever each slot was last told."""
         self._workers[worker] = port
         for slot in worker.held.values():
-            if slot.state is State.STARTING:
+            if slot.state is SlotState.STARTING:
                 self._deploy(slot)
-            elif slot.state is State.CLOSING:
+            elif slot.state is SlotState.CLOSING:
                 self._tear_down(slot)
             elif slot.episode:
                 self.tell(self.episodes[slot.episode.id], Play.reconnected)
 
-    def disconnect_worker(self, worker: Worker) -> None:
+    def disconnect_worker(self, worker: PooledWorker) -> None:
         self._workers.pop(worker, None)
 
-    def is_connected(self, worker: Worker) -> bool:
+    def is_connected(self, worker: PooledWorker) -> bool:
         return worker in self._workers
 
     # The loop
@@ -248,7 +248,7 @@ class EffectLoop:
     # Commands
 
     def _deploy(self, slot: Slot) -> None:
-        if slot.state is State.STARTING:  # else it was given up within the event that asked for it
+        if slot.state is SlotState.STARTING:  # else it was given up within the event that asked for it
             start = pb.Command(start=codec.encode_reference(slot.task))
             self._command(0, slot, start, len(slot.task.row))
 

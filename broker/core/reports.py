@@ -4,7 +4,7 @@ from broker.core.bundles import Served
 from broker.core.loop import Deployment, EffectLoop, OpenEpisode
 from broker.episodes import Failure, Kind
 from broker.play.play import Play
-from broker.pool.state import Slot, State
+from broker.pool.state import Slot, SlotState
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 
@@ -21,7 +21,7 @@ class SlotReports:
         episode = loop.episodes[slot.episode.id] if slot.episode else None
         if kind == "closed":
             loop.pool.closed(slot, loop.now)
-        elif slot.state is State.STARTING:
+        elif slot.state is SlotState.STARTING:
             self._deploy_ended(slot, episode, report, kind)
         elif episode and kind == "output":
             loop.tell(episode, Play.answered, report)

@@ -12,7 +12,7 @@ from broker.monitor.advice import Evidence, Limit, advise, forsaken_after
 from broker.play.phases import Phase, by_phase, no_time
 from broker.play.play import Play
 from broker.pool.pool import Pool
-from broker.pool.state import Bundle, State
+from broker.pool.state import Bundle, SlotState
 from broker.wire import broker_pb2 as pb
 
 
@@ -86,7 +86,7 @@ def _bundle(pool: Pool, workers: BundleWorkers, now: float) -> pb.BundleStatus:
 
 def _count_slots(bundle: Bundle, total: pb.Usage, jobs: dict[str, pb.Usage], now: float) -> None:
     # Counted in Python first: a message's fields are too slow for a walk over thousands.
-    states: Counter[tuple[str, State]] = Counter()
+    states: Counter[tuple[str, SlotState]] = Counter()
     idle: dict[str, list[float]] = {}
     for slot in bundle.slots():
         job = slot.lane.job.name if slot.lane else ""
@@ -94,7 +94,7 @@ def _count_slots(bundle: Bundle, total: pb.Usage, jobs: dict[str, pb.Usage], now
         if slot.episode and slot.episode in bundle.idle:
             idle.setdefault(job, []).append(bundle.idle.since[slot.episode])
     for usage in (total, *jobs.values()):
-        usage.slots.update(dict.fromkeys(map(str, State), 0))
+        usage.slots.update(dict.fromkeys(map(str, SlotState), 0))
     for (job, state), count in states.items():
         for usage in (total, jobs.get(job, pb.Usage())):
             usage.slots[state] += count

@@ -13,7 +13,7 @@ from broker.core.loop import EffectLoop
 from broker.core.ports import StreamPort
 from broker.core.reports import SlotReports
 from broker.episodes import Failure, Kind
-from broker.pool.state import Worker
+from broker.pool.state import PooledWorker
 from broker.wire import broker_pb2 as pb
 from broker.wire.stream import heartbeat_for
 from broker.workers.launcher import Health
@@ -29,7 +29,7 @@ WorkerPort = StreamPort[pb.Command]
 
 @dataclass(eq=False)
 class Member:
-    worker: Worker
+    worker: PooledWorker
     grace: float
     """Seconds that it may yet stay without a stream."""
     port: WorkerPort | None = None

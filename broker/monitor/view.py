@@ -25,7 +25,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Mask:
+class MaskLine:
     job: str
     kind: str
     rate: str
@@ -38,7 +38,7 @@ class BundleView:
     summary: str
     advice: str
     tables: list[Table]
-    masks: list[Mask]
+    masks: list[MaskLine]
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _bundle(bundle: pb.BundleStatus, status: pb.StatusResponse) -> BundleView:
     )
     jobs_have_every_mask = sum(masked_in(usage) for _, usage in jobs) == masked_in(total)
     masks = [
-        Mask(name, excerpt(masked.kind), _rate(masked.count, usage), excerpt(masked.latest_reason))
+        MaskLine(name, excerpt(masked.kind), _rate(masked.count, usage), excerpt(masked.latest_reason))
         for name, usage in (jobs if jobs_have_every_mask else rows)
         for masked in usage.masked
     ]

@@ -36,7 +36,7 @@ _MAX_MISSED = 64
 _KEPT_OUTPUT_BYTES = 64 * 1024
 
 
-class Connected(Protocol):
+class ConnectedClient(Protocol):
     """A client whose stream is up."""
 
     @property
@@ -87,7 +87,7 @@ class CallLog:
         "records",
     )
 
-    def __init__(self, clients: Mapping[str, Connected], now: float) -> None:
+    def __init__(self, clients: Mapping[str, ConnectedClient], now: float) -> None:
         self.records: list[Record] = []
         self.assumed: tuple[bool, ...] = ()
         """What was assumed without proof: True for "a resend", and False for "a second call", each at most once."""

@@ -28,7 +28,7 @@ from enum import Enum, auto
 from typing import Concatenate, NamedTuple, ParamSpec, Protocol, Self
 
 from broker.episodes import EpisodeFailed, Failure, Kind, Output
-from broker.play.calls import CallLog, Connected, Record
+from broker.play.calls import CallLog, ConnectedClient, Record
 from broker.play.effects import (
     Acquit,
     Attend,
@@ -152,7 +152,9 @@ class Play:
         "stopwatch",
     )
 
-    def __init__(self, seeded: pb.Seeded, bundle: BundleFacts, clients: Mapping[str, Connected], now: float) -> None:
+    def __init__(
+        self, seeded: pb.Seeded, bundle: BundleFacts, clients: Mapping[str, ConnectedClient], now: float
+    ) -> None:
         self.state = SEEDING
         self.calls = CallLog(clients, now)
         self.stopwatch = Stopwatch(now)
@@ -179,7 +181,13 @@ class Play:
 
     @classmethod
     def restored(
-        cls, entries: list[pb.Event], bundle: BundleFacts, clients: Mapping[str, Connected], now: float, *, placed: bool
+        cls,
+        entries: list[pb.Event],
+        bundle: BundleFacts,
+        clients: Mapping[str, ConnectedClient],
+        now: float,
+        *,
+        placed: bool,
     ) -> Self:
         """From the journal of the broker's last run. If it has a slot, the worker is asked to deploy it as ever."""
         play = cls(entries[0].seeded, bundle, clients, now)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from broker.episodes import Failure
-from broker.pool.state import PooledEpisode, Slot, Worker
+from broker.pool.state import PooledEpisode, PooledWorker, Slot
 
 
 class Admit(NamedTuple):
@@ -52,7 +52,7 @@ class Evict(NamedTuple):
 class Remove(NamedTuple):
     """Every episode of the lost worker has been evicted. Call `remove_worker`."""
 
-    worker: Worker
+    worker: PooledWorker
 
 
 PoolEffect = Admit | Grant | Deploy | Activate | Mask | TearDown | Evict | Remove

@@ -26,7 +26,7 @@ from broker.episodes import MIB, Attempt, Failure, Kind, Task
 from broker.pool.attempts import Attempts
 from broker.pool.effects import Activate, Admit, Deploy, Evict, Grant, Mask, PoolEffect, Remove, TearDown
 from broker.pool.queue import Job, Lane, Share
-from broker.pool.state import Bundle, Limits, PooledEpisode, Slot, State, Worker
+from broker.pool.state import Bundle, Limits, PooledEpisode, PooledWorker, Slot, SlotState
 from broker.pool.warmth import Warmth, Wish
 
 MAX_WAITING = 1 << 17
@@ -67,23 +67,24 @@ class Pool:
     def share(self, job: str) -> Share:
         return self._shares.get(job) or Share()
 
-    def add_worker(self, bundle: Bundle, worker_id: str) -> Worker:
-        worker = bundle.workers[worker_id] = Worker(worker_id, bundle)
+    def add_worker(self, bundle: Bundle, worker_id: str) -> PooledWorker:
+        worker = PooledWorker(worker_id, bundle)
+        bundle.workers[worker_id] = worker
         return worker
 
-    def move_worker(self, worker: Worker, host: str) -> None:
-        deploys = sum(slot.state is State.STARTING for slot in worker.held.values())
+    def move_worker(self, worker: PooledWorker, host: str) -> None:
+        deploys = sum(slot.state is SlotState.STARTING for slot in worker.held.values())
         worker.bundle.deploys[worker.host] -= deploys
         worker.bundle.deploys[host] += deploys
         worker.host = host
 
-    def size_worker(self, worker: Worker, slots: int) -> None:
+    def size_worker(self, worker: PooledWorker, slots: int) -> None:
         worker.slots = slots
 
-    def cap_deploys(self, worker: Worker, max_deploys: float) -> None:
+    def cap_deploys(self, worker: PooledWorker, max_deploys: float) -> None:
         worker.max_deploys = max_deploys
 
-    def set_usable(self, worker: Worker, usable: bool) -> None:
+    def set_usable(self, worker: PooledWorker, usable: bool) -> None:
         worker.usable = usable
 
     def demand(self, bundle: Bundle) -> int:
@@ -91,13 +92,13 @@ class Pool:
         wanted = sum(lane.demand for lane in bundle.queue.contenders()) + len(self.bundles[bundle].wishes)
         return int(min(bundle.held + min(wanted, self.total - self.held), bundle.limits.capacity))
 
-    def lose_worker(self, worker: Worker, failure: Failure) -> None:
+    def lose_worker(self, worker: PooledWorker, failure: Failure) -> None:
         """Its slots stay held until its episodes are back in line, or newer episodes would take them."""
         worker.usable = False
         self.effects.extend(Evict(slot.episode, slot, failure) for slot in worker.held.values() if slot.episode)
         self.effects.append(Remove(worker))
 
-    def remove_worker(self, worker: Worker, now: float) -> None:
+    def remove_worker(self, worker: PooledWorker, now: float) -> None:
         del worker.bundle.workers[worker.id]
         for slot in list(worker.held.values()):
             self._tear_down(slot)
@@ -131,7 +132,7 @@ class Pool:
         episode_id: str,
         job: str,
         task: Task,
-        placed: tuple[Worker, int] | None,
+        placed: tuple[PooledWorker, int] | None,
         now: float,
         attempt: Attempt | None = None,
     ) -> PooledEpisode:
@@ -160,7 +161,7 @@ class Pool:
         episode.bundle.idle.stop(episode)
         episode.bundle.busy.start(episode, now)
         if scoring and episode.slot:
-            episode.slot.state = State.SCORING
+            episode.slot.state = SlotState.SCORING
 
     def rest(self, episode: PooledEpisode, now: float) -> None:
         episode.bundle.busy.stop(episode)
@@ -204,10 +205,10 @@ class Pool:
     # Slots
 
     def deployed(self, slot: Slot, now: float) -> None:
-        if slot.state is State.STARTING:
+        if slot.state is SlotState.STARTING:
             self._stop_deploying(slot)
             slot.worker.bundle.breaker.succeeded()
-            slot.state = State.WARM
+            slot.state = SlotState.WARM
             if slot.episode:
                 self._activate(slot.episode, slot, now)
             self.settle(now)
@@ -236,7 +237,7 @@ class Pool:
         self.settle(now)
 
     def closed(self, slot: Slot, now: float) -> None:
-        if slot.state is State.CLOSING:
+        if slot.state is SlotState.CLOSING:
             self._release(slot)
             self.settle(now)
 
@@ -261,7 +262,7 @@ class Pool:
                 reason = f"the deploy outlasted deploy-timeout ({limits.deploy_timeout:g} s)."
                 self.deploy_failed(slot, Failure(Kind.DEPLOY_FAILED, reason), now)
             for episode in bundle.busy.expired(now, limits.call_timeout):
-                what = "scoring" if episode.slot and episode.slot.state is State.SCORING else "a tool call"
+                what = "scoring" if episode.slot and episode.slot.state is SlotState.SCORING else "a tool call"
                 self._mask(episode, Kind.CALL_TIMEOUT, f"{what} outlasted call-timeout ({limits.call_timeout:g} s).")
             self._expire_warmth(bundle, now)
             bundle.ceiling.probe(bundle.capacity, now)
@@ -326,10 +327,11 @@ class Pool:
     # The bookkeeping of each transition
 
     def _open(self, bundle: Bundle, episode_id: str, name: str, task: Task, now: float) -> PooledEpisode:
-        if (lane := bundle.lanes.get(name)) is None:
+        if name not in bundle.lanes:
             job = self._jobs.setdefault(name, Job(name, self.share(name)))
             job.lanes += 1
-            lane = bundle.lanes[name] = Lane(job)
+            bundle.lanes[name] = Lane(job)
+        lane = bundle.lanes[name]
         lane.episodes += 1
         bundle.row_bytes += len(task.row)
         return PooledEpisode(episode_id, bundle, lane, task, rank=next(self._numbers), queued_at=now)
@@ -379,8 +381,9 @@ class Pool:
         if episode.bundle.unanswered.stop(episode):
             self.effects.append(Admit(episode))
 
-    def _occupy(self, worker: Worker, number: int, task: Task, now: float) -> Slot:
-        slot = worker.held[number] = Slot(number, worker, task)
+    def _occupy(self, worker: PooledWorker, number: int, task: Task, now: float) -> Slot:
+        slot = Slot(number, worker, task)
+        worker.held[number] = slot
         self.held += 1
         worker.bundle.held += 1
         worker.bundle.deploys[worker.host] += 1
@@ -399,11 +402,11 @@ class Pool:
         self._detach(episode)
         self._charge(slot, episode)
         self.effects.append(Grant(episode, slot))
-        if slot.state is State.WARM:
+        if slot.state is SlotState.WARM:
             self._activate(episode, slot, now)
 
     def _activate(self, episode: PooledEpisode, slot: Slot, now: float) -> None:
-        slot.state = State.ACTIVE
+        slot.state = SlotState.ACTIVE
         episode.bundle.idle.start(episode, now)
         self.effects.append(Activate(episode, slot))
 
@@ -413,7 +416,8 @@ class Pool:
         for clock in (bundle.waiting, bundle.unanswered, bundle.busy, bundle.idle):
             clock.stop(episode)
         if slot := episode.slot:
-            episode.slot = slot.episode = None
+            episode.slot = None
+            slot.episode = None
             self._tear_down(slot)
 
     def _mask(self, episode: PooledEpisode, kind: str, reason: str) -> None:
@@ -436,10 +440,10 @@ class Pool:
             slot.worker.bundle.deploys[slot.worker.host] -= 1
 
     def _tear_down(self, slot: Slot) -> None:
-        if slot.state is not State.CLOSING:
+        if slot.state is not SlotState.CLOSING:
             self._stop_deploying(slot)
             self.bundles[slot.worker.bundle].spares.discard(slot)
-            slot.state = State.CLOSING
+            slot.state = SlotState.CLOSING
             slot.worker.bundle.closing += 1
             self.effects.append(TearDown(slot))
 

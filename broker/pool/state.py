@@ -14,9 +14,7 @@ from broker.pool.clock import Clock
 from broker.pool.queue import FairQueue, Lane
 
 
-class State(StrEnum):
-    """Of a slot."""
-
+class SlotState(StrEnum):
     STARTING = auto()
     WARM = auto()
     ACTIVE = auto()
@@ -64,16 +62,16 @@ class Slot:
     """One deployment, from the decision to start it until it is torn down."""
 
     number: int
-    worker: Worker
+    worker: PooledWorker
     task: Task
-    state: State = State.STARTING
+    state: SlotState = SlotState.STARTING
     episode: PooledEpisode | None = None
     """None while it is a spare, which is a warm episode that nobody has claimed, and while it closes."""
     lane: Lane | None = None
 
 
 @dataclass(eq=False, slots=True)
-class Worker:
+class PooledWorker:
     id: str
     bundle: Bundle
     host: str = ""
@@ -91,7 +89,7 @@ class Worker:
 class Bundle:
     name: str
     limits: Limits
-    workers: dict[str, Worker] = field(default_factory=dict)
+    workers: dict[str, PooledWorker] = field(default_factory=dict)
     lanes: dict[str, Lane] = field(default_factory=dict)
     queue: FairQueue[PooledEpisode] = field(default_factory=FairQueue)
     breaker: Breaker = field(default_factory=Breaker)
@@ -120,7 +118,7 @@ class Bundle:
     def free(self) -> float:
         return min(self.capacity, self.ceiling.slots) - self.held
 
-    def place(self, now: float) -> Worker | None:
+    def place(self, now: float) -> PooledWorker | None:
         """The least loaded worker that may start a deploy now."""
         if self.held >= min(self.limits.capacity, self.ceiling.slots):
             return None

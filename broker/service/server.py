@@ -75,9 +75,9 @@ async def serve(settings: Settings, reread: Callable[[], Settings], announce: Ca
                 page = web_page(options.web, broker.status, lambda token: access.allows(token, READERS), options)
                 await stack.enter_async_context(page)
 
-        async def serving(now: bool) -> None:
-            await set_serving(now)
-            if now:
+        async def serving(has_begun: bool) -> None:
+            await set_serving(has_begun)
+            if has_begun:
                 prepare_to_serve()
                 announce(f"{options.listen.rpartition(':')[0]}:{launchers.port}")
 

@@ -57,7 +57,8 @@ class Stream(Generic[Frame]):
         self._pause = pause
         self._unsent: deque[Any] = deque()
         self._last_bytes = 0
-        self._spoke = self._finishing = False
+        self._spoke = False
+        self._finishing = False
         self._wake = asyncio.Event()
         self._broken: asyncio.Future[Break] = asyncio.get_running_loop().create_future()
         self._sleep: asyncio.Timeout | None = None
@@ -73,7 +74,8 @@ class Stream(Generic[Frame]):
         self._unsent[-1].frames.append(frame)
 
     def set_heartbeat(self, heartbeat: float, patience: int = PATIENCE) -> None:
-        self.heartbeat, self.patience = heartbeat, patience
+        self.heartbeat = heartbeat
+        self.patience = patience
         if self._sleep is not None and not self._sleep.expired():
             self._sleep.reschedule(0)
 
@@ -110,18 +112,21 @@ class Stream(Generic[Frame]):
             try:
                 batch = await self._duplex.read()
             except grpc.aio.AioRpcError as error:
-                return self.cut(error.details() or error.code().name, error.code())
+                self.cut(error.details() or error.code().name, error.code())
+                return
             except (DecodeError, grpc.aio.BaseError) as error:
-                return self.cut(str(error))
+                self.cut(str(error))
+                return
             except asyncio.CancelledError:
                 self.cut("the stream was cancelled")  # gRPC reports a cancelled call as if this task had been
                 raise
             if batch is grpc.aio.EOF or batch is None:
-                return self.cut("the peer closed the stream")
+                self.cut("the peer closed the stream")
+                return
             self.missed = 0
             for frame in batch.frames:
                 if self._broken.done() or self._finishing:
-                    return None
+                    return
                 receive(frame)
 
     async def _write(self) -> None:
@@ -137,10 +142,12 @@ class Stream(Generic[Frame]):
                 if crowded and self._pause:
                     await asyncio.sleep(self._pause)
             if self._finishing:
-                return self.cut("the stream was finished")
+                self.cut("the stream was finished")
+                return
             self._wake.clear()
 
     async def _beat(self) -> None:
+        """Sends an empty batch when nothing else was sent, and gives up a peer that neither speaks nor reads."""
         unread = 0
         while max(self.missed, unread) < self.patience:
             self._spoke = False

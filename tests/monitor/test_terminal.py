@@ -14,7 +14,7 @@ from broker.monitor.terminal import draw
 from broker.monitor.view import PHASES, STATES, view_of
 from broker.monitor.wording import duration, percent
 from broker.play.phases import Phase
-from broker.pool.state import State
+from broker.pool.state import SlotState
 from broker.wire import broker_pb2 as pb
 from tests.monitor.watching import ESCAPES, break_an_episode, config_for
 from tests.stack import BIN, status, until
@@ -54,7 +54,7 @@ def test_every_figure_is_whole_however_long_the_names_are(width, name):
 
 
 def test_every_state_and_phase_has_a_column():
-    assert (tuple(State), tuple(phase.name.lower() for phase in Phase)) == (STATES, PHASES)
+    assert (tuple(SlotState), tuple(phase.name.lower() for phase in Phase)) == (STATES, PHASES)
 
 
 def test_figures_are_never_rounded_into_a_falsehood():

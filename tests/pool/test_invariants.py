@@ -11,7 +11,7 @@ from broker.episodes import Failure, Kind, Task
 from broker.pool.effects import Admit, Deploy, Grant, Mask, TearDown
 from broker.pool.pool import Pool
 from broker.pool.queue import Share
-from broker.pool.state import Limits, State
+from broker.pool.state import Limits, SlotState
 
 CAPS = {"a": math.inf, "b": math.inf, "capped": 2}
 picks, tasks = st.integers(0, 50), st.builds(Task, st.just("all"), st.integers(0, 3))
@@ -97,7 +97,7 @@ class Histories(RuleBasedStateMachine):
 
     @rule(pick=picks, how=st.sampled_from(["deployed"] * 3 + ["failed", "refused"]))
     def deploy_ends(self, pick, how):
-        if slot := self.choose(self.in_state(State.STARTING), pick):
+        if slot := self.choose(self.in_state(SlotState.STARTING), pick):
             if how == "failed":
                 self.pool.deploy_failed(slot, Failure(Kind.DEPLOY_FAILED, ""), self.now)
             else:
@@ -105,7 +105,7 @@ class Histories(RuleBasedStateMachine):
 
     @rule(pick=picks, what=st.sampled_from(["work", "rest", "score"]))
     def play(self, pick, what):
-        if slot := self.choose(self.in_state(State.ACTIVE), pick):
+        if slot := self.choose(self.in_state(SlotState.ACTIVE), pick):
             if what == "rest":
                 self.pool.rest(slot.episode, self.now)
             else:
@@ -154,7 +154,7 @@ class Histories(RuleBasedStateMachine):
         for bundle in self.bundles:
             slots = [slot for slot in self.deployed if slot.worker.bundle is bundle]
             by_worker = Counter(slot.worker for slot in slots)
-            deploys = Counter(slot.worker.host for slot in slots if slot.state is State.STARTING)
+            deploys = Counter(slot.worker.host for slot in slots if slot.state is SlotState.STARTING)
             most_deploys = bundle.limits.max_deploys or math.inf
             assert len(slots) <= bundle.limits.capacity
             assert max(by_worker.values(), default=0) <= 3 and max(deploys.values(), default=0) <= most_deploys
@@ -168,7 +168,7 @@ class Histories(RuleBasedStateMachine):
             free = [w for w in bundle.workers.values() if by_worker[w] < 3]
             probing = deploys and bundle.breaker.is_probing(self.now)
             assert probing or not (room and any(deploys[w.host] < most_deploys for w in free)), "a slot idles"
-            if not (room and free) and any(slot.state is State.WARM for slot in slots):
+            if not (room and free) and any(slot.state is SlotState.WARM for slot in slots):
                 assert self.closing, "a warm episode stands in the way of demand"
 
     def teardown(self):

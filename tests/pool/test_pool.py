@@ -10,7 +10,7 @@ from broker.pool import pool as pool_module
 from broker.pool.effects import Admit, Deploy, Mask, TearDown
 from broker.pool.pool import Pool
 from broker.pool.queue import Share
-from broker.pool.state import Limits, State
+from broker.pool.state import Limits, SlotState
 
 LIMITS = Limits(
     capacity=math.inf,
@@ -215,7 +215,7 @@ def test_a_deploy_that_outlives_its_timeout_is_masked_and_torn_down():
     assert rig.take(Mask)[0].failure.kind == Kind.DEPLOY_FAILED
     assert rig.take(TearDown) == [TearDown(slot)]
     rig.pool.deployed(slot, rig.now)
-    assert slot.state is State.CLOSING
+    assert slot.state is SlotState.CLOSING
 
 
 def test_a_full_source_keeps_the_episode_waiting_until_the_queue_timeout():
@@ -258,8 +258,8 @@ def test_a_warm_episode_is_claimed_once():
     rig = Rig(4)
     [spare] = rig.warm(7)
     first, second = rig.seed(index=7), rig.seed(index=7)
-    assert (first.slot, spare.state) == (spare, State.ACTIVE)
-    assert second.slot.state is State.STARTING
+    assert (first.slot, spare.state) == (spare, SlotState.ACTIVE)
+    assert second.slot.state is SlotState.STARTING
 
 
 def test_warm_episodes_give_way_to_demand_one_for_one():
@@ -292,7 +292,7 @@ def test_a_warm_episode_waits_for_the_queue_and_expires():
     assert spare.task.index == 5
     rig.pool.deployed(spare, 0)
     rig.wait(200)
-    assert spare.state is State.CLOSING
+    assert spare.state is SlotState.CLOSING
 
 
 def test_an_event_runs_the_same_lines_whatever_the_length_of_the_queue():

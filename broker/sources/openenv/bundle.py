@@ -1,7 +1,7 @@
 """An episode of a bundle that `agent_env.openenv.build_app` serves. It reads as it would from the bundle's folder."""
 
 from broker.episodes import END_TURN, Answer, EpisodeFailed, Kind, Output, Task, Verdict
-from broker.sources.openenv.connection import Connection, Observation
+from broker.sources.openenv.connection import Observation, OpenEnvConnection
 from broker.sources.protocol import BadArguments, Episode
 from broker.sources.reward import Reward
 from broker.sources.tool_faults import raise_if_unreached, shallow_arguments
@@ -9,7 +9,7 @@ from broker.sources.turns import ENDED, parse_response, turn_output
 
 
 class BundleEpisode(Episode):
-    def __init__(self, connection: Connection, reward: Reward) -> None:
+    def __init__(self, connection: OpenEnvConnection, reward: Reward) -> None:
         self._connection = connection
         self._reward = reward
         self._system_prompt: str | None = None

@@ -48,7 +48,7 @@ class Observation:
                 return Output("" if other is None else orjson.dumps(other).decode())
 
 
-class Connection:
+class OpenEnvConnection:
     def __init__(self, socket: ClientConnection, server: str) -> None:
         self._socket = socket
         self._server = server

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from broker.episodes import Answer, EpisodeFailed, Kind, Output, Verdict
-from broker.sources.openenv.connection import Connection, Observation
+from broker.sources.openenv.connection import Observation, OpenEnvConnection
 from broker.sources.protocol import Episode, parse_arguments
 from broker.sources.turns import ENDED
 
@@ -22,7 +22,7 @@ class NoTools(EpisodeFailed):
 
 
 class PlainEpisode(Episode):
-    def __init__(self, connection: Connection, combine: Combine) -> None:
+    def __init__(self, connection: OpenEnvConnection, combine: Combine) -> None:
         self._connection = connection
         self._combine = combine
         self._rewards: list[float] = []

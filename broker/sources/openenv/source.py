@@ -12,7 +12,7 @@ import orjson
 
 from broker.episodes import BrokerError, Catalog, EpisodeFailed, Kind, Task
 from broker.sources.openenv.bundle import BundleEpisode
-from broker.sources.openenv.connection import Connection
+from broker.sources.openenv.connection import OpenEnvConnection
 from broker.sources.openenv.plain import COMBINERS, NoTools, PlainEpisode
 from broker.sources.protocol import Episode, Source, SourceFull
 from broker.sources.reward import Reward
@@ -45,7 +45,7 @@ class OpenEnvSource(Source):
 
     async def start(self, task: Task) -> Episode:
         options = _reset_options(task)
-        connection = await Connection.dial(self._upstream)
+        connection = await OpenEnvConnection.dial(self._upstream)
         try:
             if self._bundle_reward is not None:
                 played = BundleEpisode(connection, self._bundle_reward)
@@ -80,7 +80,7 @@ class OpenEnvSource(Source):
     async def _probe(self, task: Task) -> None:
         """Refuses early what can never be played. Each start checks the same, so a probe may come to nothing."""
         try:
-            connection = await Connection.dial(self._upstream)
+            connection = await OpenEnvConnection.dial(self._upstream)
         except SourceFull:
             return
         try:

@@ -18,7 +18,7 @@ from broker.episodes import BrokerError
 from broker.settings import state_home
 from broker.wire.channel import dial
 from broker.workers.process import run_worker
-from broker.workers.ray.messages import Work
+from broker.workers.ray.messages import RunWorker
 from broker.workers.ray.source_copy import SourceCopy
 from broker.workers.scratch import self_cleaning
 from broker.workers.worker import Assignment
@@ -32,7 +32,7 @@ class EpisodeWorker:
     def node(self) -> str:
         return f"{socket.gethostname()}/{ray.get_runtime_context().get_node_id()[:8]}"
 
-    def play(self, order: Work, copy: SourceCopy) -> str:
+    def play(self, order: RunWorker, copy: SourceCopy) -> str:
         """Returns why it ended, as for `WorkerSet.exited`."""
         start_logging(order.logs)
         os.environ.update(_NO_GPUS)

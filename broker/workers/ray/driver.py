@@ -23,7 +23,7 @@ import ray
 from broker.episodes import BrokerError
 from broker.workers.ray import messages
 from broker.workers.ray.actor import EpisodeWorker
-from broker.workers.ray.messages import Connect, Connected, ConnectFailed, Create, Ended, Kill, Placed, Work
+from broker.workers.ray.messages import Connect, Connected, ConnectFailed, Create, Ended, Kill, Placed, RunWorker
 from broker.workers.ray.needs import Needs, Node
 from broker.workers.ray.source_copy import SourceCopy
 
@@ -52,7 +52,7 @@ class Driver:
                     self._create(worker, needs)
                 case Placed(worker, _) if worker in self._actors:
                     self._tell(message)
-                case Work(assignment) if actor := self._actors.get(assignment.id):
+                case RunWorker(assignment) if actor := self._actors.get(assignment.id):
                     self._watch(assignment.id, actor.play.remote(message, self._copy), Ended)
                 case Ended(worker, _) if worker in self._actors:
                     ray.kill(self._actors.pop(worker))

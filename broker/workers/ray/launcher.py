@@ -5,10 +5,10 @@ replaced under a new id, since its episodes died with it. A lost cluster is join
 
 The launcher never calls Ray itself. It gives orders to a driver process, and hears its news:
 
-    Connect  ->  Connected or ConnectFailed
-    Create   ->  Placed, once Ray has found the actor a node
-    Work     ->  Ended, once the worker in the actor has ended
-    Kill     ->  no news
+    Connect    ->  Connected or ConnectFailed
+    Create     ->  Placed, once Ray has found the actor a node
+    RunWorker  ->  Ended, once the worker in the actor has ended
+    Kill       ->  no news
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from broker.settings import BrokerOptions
 from broker.workers.launcher import DIAL_TIMEOUT, EXIT_GRACE, POLL_INTERVAL, Health, WorkerSet, restart_pause
 from broker.workers.ray.dial_back import address_to_dial
 from broker.workers.ray.driver_link import DriverLink, start_driver
-from broker.workers.ray.messages import Connect, Connected, ConnectFailed, Create, Ended, Kill, Placed, Work
+from broker.workers.ray.messages import Connect, Connected, ConnectFailed, Create, Ended, Kill, Placed, RunWorker
 from broker.workers.ray.needs import Needs
 from broker.workers.ray.scale import Scale
 from broker.workers.scratch import new_worker_id
@@ -130,7 +130,7 @@ class RayLauncher:
         slots = worker_set.table.ray_slots
         assignment = replace(self._template, id=worker_id, bundle=worker_set.name, slots=slots, host=node)
         logs = LogOptions(log_level=self._options.log_level, log_json=self._options.log_json)
-        driver.order(Work(assignment, logs, self._options.drain_timeout))
+        driver.order(RunWorker(assignment, logs, self._options.drain_timeout))
 
     def _ended(self, worker_id: str, cause: str) -> None:
         if not self._actors.pop(worker_id, _Actor()).placed:

@@ -24,7 +24,7 @@ class Create(NamedTuple):
     needs: Needs
 
 
-class Work(NamedTuple):
+class RunWorker(NamedTuple):
     """Sent once the actor is `Placed`: run a worker in it."""
 
     assignment: Assignment
@@ -57,7 +57,7 @@ class Ended(NamedTuple):
     """As for `WorkerSet.exited`."""
 
 
-Order = Connect | Create | Work | Kill
+Order = Connect | Create | RunWorker | Kill
 News = Connected | ConnectFailed | Placed | Ended
 
 
