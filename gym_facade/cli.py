@@ -34,9 +34,10 @@ def _serve(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
+    from broker.sources.spec import SourceSpec
     from gym_facade.export.command import export
 
-    export(arguments.source, arguments.root, read_options(ExportOptions, arguments))
+    export(SourceSpec(arguments.source), arguments.root, read_options(ExportOptions, arguments))
 
 
 def main() -> None:

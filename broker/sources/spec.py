@@ -6,6 +6,7 @@ The broker reads specs without importing any source's own packages; only a worke
 import hashlib
 import importlib
 import importlib.util
+import os
 import re
 import sys
 from dataclasses import dataclass
@@ -52,8 +53,17 @@ class SourceSpec:
     @property
     def folder(self) -> Path | None:
         """The bundle's folder, unless it is an installed name or another kind of source."""
-        path = Path(self.source).expanduser()
-        return path.resolve() if self.kind is SourceKind.AGENTENV and path.is_dir() else None
+        path = os.path.expanduser(self.source)  # unlike pathlib's, these raise nothing for odd text
+        return Path(path).resolve() if self.kind is SourceKind.AGENTENV and os.path.isdir(path) else None
+
+    def bundle_folder(self) -> Path | None:
+        """As `folder`, but an installed bundle is looked up too, which imports AgentEnv."""
+        if self.folder or self.kind is not SourceKind.AGENTENV:
+            return self.folder
+        from broker.sources.agentenv.bundle import locate
+
+        folder, _ = locate(self.source)
+        return folder
 
     @property
     def default_name(self) -> str:
@@ -70,7 +80,8 @@ class SourceSpec:
         """A hash of the files that decide this source's scores, or "" when they are not on this host."""
         if self.kind is SourceKind.PYTHON:
             return hashlib.sha256(self.module_file().read_bytes()).hexdigest()
-        if (folder := self.folder) is None:
+        folder = self.folder
+        if folder is None:
             return ""
         digest = hashlib.sha256()
         for path in files_in(folder):
@@ -80,7 +91,7 @@ class SourceSpec:
 
     def module_file(self) -> Path:
         """The file of a `python:` source's module, which may be in the working directory."""
-        module = self._python_names()[0]
+        module = self.python_names()[0]
         if "" not in sys.path:
             sys.path.append("")
         try:
@@ -120,7 +131,7 @@ class SourceSpec:
         fix = "Correct that; `serve --log-level debug` shows the traceback."
         return BrokerError(f"opening {self.source} raised {describe(error).rstrip('.')}. {fix}")
 
-    def _python_names(self) -> tuple[str, str]:
+    def python_names(self) -> tuple[str, str]:
         _, module, attribute = [*self.source.split(":", 2), ""][:3]
         if not module or not attribute:
             raise BrokerError(f'"{self.source}" is not a Python source. Write it as python:module:attribute.')
@@ -128,7 +139,7 @@ class SourceSpec:
 
     def _load_python(self) -> Source:
         self.module_file()
-        module, attribute = self._python_names()
+        module, attribute = self.python_names()
         try:
             found = getattr(importlib.import_module(module), attribute, None)
             source = found() if callable(found) else found

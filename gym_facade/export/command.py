@@ -1,81 +1,100 @@
 """The export from start to end. The same arguments give the same bytes, and a refusal writes nothing."""
 
-import asyncio
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from broker.client import BrokerAbsent, Client, private_broker
+from broker.console.options import is_loopback, split_address
 from broker.console.text import printable
-from broker.episodes import TaskIndex
-from gym_facade.export.advice import next_steps
-from gym_facade.export.data import data_files, split_roles
+from broker.episodes import BrokerError
+from broker.sources.spec import SourceKind, SourceSpec
+from gym_facade.export import source
+from gym_facade.export.discovery import discover
 from gym_facade.export.folder import write_folder
+from gym_facade.export.gym_config import flows, gym_config
+from gym_facade.export.gym_version import IN_NEMO_RL, choose_gym
+from gym_facade.export.max_steps import DEFAULT_MAX_STEPS, bundles_max_steps
+from gym_facade.export.names import BROKER_REQUIREMENTS, NEMO_RL_CONFIG, Names
+from gym_facade.export.nemo_rl_config import nemo_rl_config
+from gym_facade.export.next_steps import next_steps
 from gym_facade.export.options import ExportOptions, server_name
-from gym_facade.export.origin import package_url
-from gym_facade.export.server import Names, config, project_files
-from gym_facade.export.source import Given
-from gym_facade.export.survey import Survey, survey
-from gym_facade.launched import serve_arguments
-
-_JOB = "export"
+from gym_facade.export.package_url import package_url
+from gym_facade.export.project import broker_requirements, project_files
+from gym_facade.export.rows import row_files
+from gym_facade.export.splits import TRAIN, VALIDATION, Splits
 
 
-def export(source: str, root: Path, options: ExportOptions) -> None:
-    given, root, url = Given.read(source), root.expanduser().resolve(), package_url(options.package)
-    found = _survey_shared(given, options) if options.broker else _survey_own(given, options)
-    names = Names(options.name or server_name(found.bundle))
-    folder, settings = root / names.folder, options.for_facade()
-    if options.broker:
-        settings["bundle"] = found.bundle
-    else:
-        settings |= given.settings(root, folder) | {"serve": options.for_own_broker()}
-
-    tasks = TaskIndex(found.catalog)
-    roles = split_roles(list(tasks.splits))
-    files = project_files(names.name, root, url, "" if options.broker else given.extra)
-    files |= {flow.config: config(flow, settings, roles) for flow in (names, Names(names.name, typed=True))}
-    files |= data_files(found, names.agent, names.name)
-    write_folder(folder, files, force=options.force)
-
-    counts = ", ".join(f"{len(rows)} in {split}" for split, rows in tasks.splits.items())
-    print(printable(f"Wrote {folder}" + (f", with rows: {counts}." if counts else ".")))
-    for note in _notes(given, options, names, tasks, roles):
+def export(spec: SourceSpec, root: Path, options: ExportOptions) -> None:
+    planned = _Export(spec, root.expanduser().resolve(), options)
+    write_folder(planned.folder, planned.files(), force=options.force)
+    for note in planned.notes():
         print(printable(note))
-    print(f"\n{next_steps(names.name, root, roles)}")
+    print(f"\n{next_steps(planned.flows, planned.gym, planned.splits)}")
 
 
-def _survey_own(given: Given, options: ExportOptions) -> Survey:
-    settings = options.for_own_broker() | {"log_level": "warning", "journal": False}
-    with private_broker(*serve_arguments(given.in_full, settings)) as address:
-        return asyncio.run(survey(Client(address, job=_JOB), ""))
+class _Export:
+    def __init__(self, spec: SourceSpec, root: Path, options: ExportOptions) -> None:
+        if options.replicas and not options.broker:
+            raise BrokerError("each replica would run a pool of its own. Start one broker, and pass --broker too.")
+        self.spec = spec
+        self.options = options
+        self.gym = choose_gym(options.gym, root)
+        self.package_url = package_url(options.package)
 
+        self.found = discover(spec, options)
+        self.names = Names(options.name or server_name(self.found.bundle))
+        self.flows = flows(self.names.server, self.gym)
+        self.folder = root / self.names.folder
+        self.splits = Splits(self.found.catalog)
+        self.max_steps, self.max_steps_origin = self._choose_max_steps()
 
-def _survey_shared(given: Given, options: ExportOptions) -> Survey:
-    async def ask() -> Survey:
-        client = Client(options.broker, job=_JOB, credentials=options.credentials(), timeout=options.broker_timeout)
-        bundles = [bundle["name"] for bundle in (await client.status())["bundles"]]
-        return await survey(client, given.served_as(bundles))
+    def files(self) -> dict[str, str]:
+        files = project_files(self.names.server, self.gym, self.package_url)
+        if not self.options.broker:
+            files[BROKER_REQUIREMENTS] = broker_requirements(self.spec.kind, self.package_url)
+        for names in self.flows:
+            files[names.config] = gym_config(names, self.gym, self._block(), self.splits.roles, self.max_steps)
+            files |= row_files(names, self.splits, self.found.toolsets)
+        if self.gym.is_within_reach_of_nemo_rl:
+            files[NEMO_RL_CONFIG] = nemo_rl_config(self.names, self.folder, self.splits, self.options.replicas)
+        return files
 
-    try:
-        found = asyncio.run(ask())
-    except BrokerAbsent:
-        if given.is_bare_name:
-            raise
-        # A cluster's broker often starts with the job, long after the export.
-        print(printable(f"No broker answers at {options.broker} yet, so the source is read here."), flush=True)
-        return _survey_own(given, options)
-    if unused := options.for_own_broker():
-        print(f"The broker's own settings hold, so this had no effect: --{', --'.join(unused)}.")
-    return found
+    def notes(self) -> Iterator[str]:
+        options = self.options
+        counts = ", ".join(f"{len(tasks)} in {split}" for split, tasks in self.splits.tasks.items())
+        rows = f", with rows: {counts}" if counts else ""
+        yield f"Wrote {self.folder} for Gym {self.gym.series}{rows}."
+        if not (options.gym or self.gym.in_checkout):
+            yield "An older Gym cannot start it. `gym --version` tells yours, for --gym."
+            yield f"NeMo RL has its own Gym: give its {IN_NEMO_RL} as ROOT, and the version is found."
+        yield f"A rollout calls the model at most {self.max_steps} times ({self.max_steps_origin})."
+        if self.found.catalog.whole_rows:
+            agent = self.names.agent
+            yield f"The source lists no tasks, so there are no rows. Use its own, with agent_ref.name set to {agent}."
+        if self.splits.leaked:
+            roles = self.splits.roles
+            yield f"{self.splits.leaked} tasks of {roles[TRAIN]} are in {roles[VALIDATION]} too, which flatters it."
+        if source.is_installed(self.spec) and not options.broker:
+            yield f"Add the package that holds {self.spec.source} to {BROKER_REQUIREMENTS}."
+        if options.replicas and is_loopback(split_address(options.broker)[0]):
+            yield f"Replicas on other nodes cannot reach {options.broker}. Give --broker an address that they can."
 
+    def _block(self) -> dict[str, Any]:
+        block = self.options.for_facade()
+        if self.options.broker:
+            return block | {"bundle": self.found.bundle}
+        block |= source.block_keys(self.spec, self.gym.root, self.folder)
+        return block | {"broker_requirements": BROKER_REQUIREMENTS, "serve": self.options.for_own_broker()}
 
-def _notes(
-    given: Given, options: ExportOptions, names: Names, tasks: TaskIndex, roles: dict[str, str]
-) -> Iterator[str]:
-    if tasks.catalog.whole_rows:
-        yield f"The source lists no tasks, so there are no rows. Use its own, with agent_ref.name set to {names.agent}."
-    if given.needs_package and not options.broker:
-        yield f"Add the package that holds {given.text} to the dependencies in the server's pyproject.toml."
-    ids = [{task.task_id for task in tasks.split(split)} - {""} for split in roles.values()]
-    if len(ids) == 2 and (shared := ids[0] & ids[1]):
-        yield f"{len(shared)} tasks of {roles['validation']} are in {roles['train']} too: leave them out of training."
+    def _choose_max_steps(self) -> tuple[int, str]:
+        """The number, and where it came from."""
+        if self.options.max_steps:
+            return self.options.max_steps, "--max-steps"
+        folder = self.spec.folder if self.options.broker else self.spec.bundle_folder()
+        if folder:
+            limit = bundles_max_steps(folder, {task.task_id for task in self.found.catalog.tasks})
+            if limit:
+                return limit, "from the tasks' max_turns; --max-steps changes it"
+        elif self.spec.kind is SourceKind.AGENTENV:
+            return DEFAULT_MAX_STEPS, "the default: pass --max-steps, or give the bundle's folder for its max_turns"
+        return DEFAULT_MAX_STEPS, "the default; --max-steps changes it"

@@ -3,10 +3,12 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from broker.client.options import DialOptions
 from broker.console.options import Address, Name, Positive, option
+from gym_facade.export.gym_version import DEFAULT_SERIES, SERIES, check_version
+from gym_facade.export.max_steps import DEFAULT_MAX_STEPS
 
 _MAX_NAME = 64
 # It becomes a folder, a Python project and a key that Hydra must be able to override.
@@ -28,6 +30,17 @@ def server_name(bundle: str) -> str:
 class ExportOptions(DialOptions):
     broker: Address = option("", "HOST:PORT", "the broker that the server dials (default: it runs one of its own)")
     name: Annotated[str, AfterValidator(_check_name)] = option("", "NAME", "the server's name (default: the bundle's)")
+    gym: Annotated[str, BeforeValidator(str), AfterValidator(check_version)] = option(
+        "",
+        "VERSION",
+        f"the Gym that runs it: {', '.join(SERIES)} (default: ROOT's if a checkout, else {DEFAULT_SERIES})",
+    )
+    max_steps: Positive | None = option(
+        None,
+        "N",
+        f"most calls of the model in a rollout (default: from the tasks' max_turns, else {DEFAULT_MAX_STEPS})",
+    )
+    replicas: Positive | None = option(None, "N", "with --broker, have NeMo RL run Gym on this many nodes, as a shard")
     sandbox: str = option("", "NAME", "for the server's own broker: where AgentEnv deploys, such as local")
     reward: str = option("", "STEP", "for the server's own broker: the score that is the reward")
     capacity: Positive | None = option(None, "N", "for the server's own broker: most episodes at once")

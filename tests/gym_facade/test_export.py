@@ -4,22 +4,26 @@ import json
 import os
 import shutil
 import tomllib
+from importlib.metadata import version
 
 import pytest
 from omegaconf import OmegaConf
 
 from broker.episodes import BrokerError, Catalog, Output, Task, Tool, Verdict
 from broker.sources import Episode, Source
+from broker.sources.spec import SourceSpec
 from examples.real_gym import read_rows
-from gym_facade.export.data import data_file, split_roles
+from gym_facade.export.discovery import MAX_TURNS
 from gym_facade.export.folder import write_folder
+from gym_facade.export.gym_config import gym_config
+from gym_facade.export.gym_version import Gym
+from gym_facade.export.names import Names
 from gym_facade.export.options import server_name
-from gym_facade.export.origin import package_url, recorded_url
-from gym_facade.export.server import Names, config, project_files
-from gym_facade.export.source import Given
-from gym_facade.export.survey import MAX_TURNS
+from gym_facade.export.package_url import package_url, recorded_url
+from gym_facade.export.project import project_files
+from gym_facade.export.source import block_keys
 from tests import bundles, counting
-from tests.upstreams import free_port
+from tests.upstreams import ROOT, free_port
 
 SHAPED = f"python:{__name__}:Shaped"
 
@@ -111,18 +115,26 @@ def refusal(export, root):
 
 async def test_a_bundles_rows_hold_the_prompt_and_every_turns_tools(export, root):
     bundle = bundles.second_turn_tool(root / "bundles" / "counter")
+    for task, limit in (("to-2", 4), ("to-3", 10)):
+        path = bundle / f"tasks/{task}.json"
+        text = path.read_text().replace('"id": "first",', f'"id": "first", "max_turns": {limit},')
+        path.write_text(text.replace('"id": "second",', '"id": "second", "max_turns": 3,'))
     output = await export(bundle, "--capacity=3", "--sandbox=local")
 
     folder = root / "resources_servers/counter"
     assert sorted(contents(folder)) == [
         "app.py",
+        "broker-requirements.txt",
         "configs/counter.yaml",
         "configs/counter_typed.yaml",
         "data/all.jsonl",
         "data/hard.jsonl",
+        "data/train.jsonl",
         "data/typed/all.jsonl",
         "data/typed/hard.jsonl",
+        "data/typed/train.jsonl",
         "export.json",
+        "nemo_rl.yaml",
         "pyproject.toml",
     ]
     (row,), (typed,) = read_rows(folder / "data/hard.jsonl"), read_rows(folder / "data/typed/hard.jsonl")
@@ -134,12 +146,16 @@ async def test_a_bundles_rows_hold_the_prompt_and_every_turns_tools(export, root
     assert typed["task_input"] == {"responses_create_params": params, "task_data": row}
     assert (folder / block(folder)["source"]).resolve() == bundle
     assert block(folder)["serve"] == {"capacity": 3, "sandbox": "local"}
-    assert "episode-broker[agentenv] @ file:///" in (folder / "pyproject.toml").read_text()
+    assert "agentenv" not in (folder / "pyproject.toml").read_text()
+    assert (folder / block(folder)["broker_requirements"]).read_text().splitlines()[1:] == [
+        f"episode-broker[agentenv] @ {ROOT.as_uri()}",
+        f"agentenv-framework=={version('agentenv-framework')}",
+    ]
 
-    nemo_rl = OmegaConf.create(output.partition("add to its config:\n")[2])
-    assert list(nemo_rl.env.nemo_gym.config_paths) == [str(folder / "configs/counter.yaml")]
-    assert nemo_rl.env.nemo_gym.global_aiohttp_connector_limit_per_host == 0
-    assert nemo_rl.data.train.data_path == str(folder / "data/all.jsonl")
+    assert [row["task_id"] for row in read_rows(folder / "data/train.jsonl")] == ["to-2", "to-3"]
+    assert f"--config {folder / 'nemo_rl.yaml'}" in output
+    assert "at most 13 times" in output
+    assert "max_steps: 13\n" in (folder / "configs/counter.yaml").read_text()
 
 
 async def test_one_task_of_each_toolset_is_played_to_its_last_turn_unscored(stack, export, root):
@@ -168,6 +184,20 @@ async def test_a_second_export_gives_the_same_bytes_and_never_loses_an_edit_sile
     assert 'no bundle "ledger". It has: Counting' in await refusal("ledger", broker)
 
 
+async def test_an_export_for_an_older_gym_replaces_the_first_releases_folder_without_force(stack, export, root):
+    folder = shutil.copytree(ROOT / "tests/gym_facade/fixtures/export-1", root / "resources_servers/released")
+    broker = f"--broker={(await stack.broker()).address}"
+    output = await export("Counting", broker, "--name=released", "--gym=0.5.1", "--max-steps=7", "--replicas=3")
+
+    assert not [name for name in contents(folder) if "typed" in name]
+    assert "typed" not in output and "cannot reach" in output
+    config = OmegaConf.load(folder / "configs/released.yaml")
+    assert "released_environment_server" not in config
+    assert config.released_simple_agent.responses_api_agents.simple_agent.max_steps == 7
+    assert OmegaConf.load(folder / "nemo_rl.yaml").env.nemo_gym.shards[0].replicas == 3
+    assert [row["index"] for row in read_rows(folder / "data/train.jsonl")] == list(range(4, counting.TASKS))
+
+
 async def test_a_token_is_used_and_never_written(stack, export, root):
     token = stack.folder / "token"
     token.write_text("a-secret-that-stays-here")
@@ -191,8 +221,10 @@ async def test_a_source_of_whole_rows_gets_a_server_and_no_rows(export, root):
     assert "there are no rows" in await export(SHAPED, env=shape())
     assert sorted(os.listdir(root / "resources_servers/Shaped")) == [
         "app.py",
+        "broker-requirements.txt",
         "configs",
         "export.json",
+        "nemo_rl.yaml",
         "pyproject.toml",
     ]
 
@@ -206,6 +238,8 @@ async def test_bad_input_is_one_line_and_writes_nothing(refusal):
     assert "there is no folder" in await refusal("./missing")
     assert "--name is '../up'" in await refusal(counting.SOURCE, "--name=../up")
     assert "--name" in await refusal(f"named={counting.SOURCE}")
+    assert "one of 0.4, 0.5, 0.6, 0.7" in await refusal(counting.SOURCE, "--gym=0.3")
+    assert "pass --broker" in await refusal(counting.SOURCE, "--replicas=2")
 
 
 async def test_a_task_that_cannot_be_deployed_is_named_with_the_cause(stack, export, root):
@@ -221,7 +255,7 @@ async def test_odd_splits_and_prompts_stay_text_inside_the_folder(export, root):
     )
 
     folder = root / "resources_servers/Shaped"
-    rows = [read_rows(path)[0] for path in folder.glob("data/*.jsonl")]
+    rows = [read_rows(path)[0] for path in folder.glob("data/*.jsonl") if path.stem != "train"]
     assert sorted(row["split"] for row in rows) == sorted(splits)
     assert {row["responses_create_params"]["input"][0]["content"] for row in rows} == {prompt}
     assert len(contents(root)) == len(contents(folder))
@@ -229,15 +263,15 @@ async def test_odd_splits_and_prompts_stay_text_inside_the_folder(export, root):
 
 
 @pytest.mark.parametrize("text", ["1e3", "no", "a: b\n# c", "é\\", "$HOME {x}"])
-def test_a_setting_reaches_gym_as_the_text_that_it_was(text):
-    loaded = OmegaConf.create(config(Names("on"), {"job": text}, {}))
+def test_a_setting_reaches_gym_as_the_text_that_it_was(text, root):
+    loaded = OmegaConf.create(gym_config(Names("on"), Gym("0.7", root), {"job": text}, {}, 1))
     assert loaded["on_resources_server"].resources_servers["on"].job == text
 
 
 @pytest.mark.parametrize("text", ["${oc.env:HOME}", "???"])
-def test_a_setting_that_gym_would_interpolate_is_refused(text):
+def test_a_setting_that_gym_would_interpolate_is_refused(text, root):
     with pytest.raises(BrokerError, match="would not read"):
-        config(Names("s"), {"serve": {"reward": text}}, {})
+        gym_config(Names("s"), Gym("0.7", root), {"serve": {"reward": text}}, {}, 1)
 
 
 @pytest.mark.parametrize(
@@ -245,15 +279,13 @@ def test_a_setting_that_gym_would_interpolate_is_refused(text):
 )
 def test_a_source_with_a_secret_in_its_url_is_refused(url, root):
     with pytest.raises(BrokerError, match="export with --broker"):
-        Given.read(url).settings(root, root)
+        block_keys(SourceSpec(url), root, root)
 
 
-def test_default_names_and_roles_are_ones_that_gym_accepts():
+def test_default_names_are_ones_that_gym_accepts():
     assert [server_name(name) for name in ("a b/..", "127_0_0_1_80", "é")] == ["a_b_", "env_127_0_0_1_80", "env__"]
-    assert split_roles(["all", "test", "train", "val"]) == {"train": "train", "validation": "val"}
-    assert split_roles(["eval"]) == {"validation": "eval"}
     with pytest.raises(BrokerError, match="too long"):
-        data_file("é" * 100)
+        Names("s").rows("é" * 100)
 
 
 def test_files_that_an_export_no_longer_has_go_unless_they_were_edited(tmp_path):
@@ -306,7 +338,7 @@ GIT = {"vcs_info": {"vcs": "git", "commit_id": "abc", "requested_revision": "mai
     ],
 )
 def test_the_package_is_installed_from_where_it_came_without_credentials(root, record, url):
-    project = tomllib.loads(project_files("s", root, recorded_url(json.dumps(record)), "")["pyproject.toml"])
+    project = tomllib.loads(project_files("s", Gym("0.7", root), recorded_url(json.dumps(record)))["pyproject.toml"])
     assert project["project"]["dependencies"] == ["nemo-gym", f"episode-broker @ {url}"]
 
 

@@ -1,5 +1,6 @@
 """The exported server as Gym launches it, from a folder that the first release wrote."""
 
+import asyncio
 import json
 import shlex
 import signal
@@ -13,10 +14,11 @@ import yaml
 
 from broker.episodes import BrokerError
 from gym_facade.export.folder import write_folder
-from gym_facade.launched import GymConfig, serve_arguments
 from gym_facade.options import FacadeOptions
+from gym_facade.own_broker import build_venv, serve_arguments
+from gym_facade.server_block import ServerBlock
 from tests import counting
-from tests.stack import Rollout, is_running, status, until
+from tests.stack import BIN, Rollout, is_running, status, until
 from tests.upstreams import ROOT, free_port
 
 # Users keep these files for years. Never change them: add the next format beside them.
@@ -53,6 +55,8 @@ FIRST_MANIFEST = """\
 {"format": 1, "files": {"app.py": "2d711642b726b04401627ca9fbac32f5c8530fb1903cc4db02258717921a4881"}}
 """
 
+AS_UNDER_RAY = "exec env --block-signal=INT {} app.py"
+
 
 def launch(stack, name, *, shell="", top=None, **changes):
     """As `gym env start` does: in the server's folder, with the config in two variables."""
@@ -73,9 +77,17 @@ def launch(stack, name, *, shell="", top=None, **changes):
     return stack.start(*command, env=environment, cwd=folder)
 
 
-def options(top=None, run="a run", environment=None, **block):
+def server_block(top=None, **block):
     config = {"s": {"resources_servers": {"s": {"entrypoint": "app.py", "port": 1, **block}}}, "words": "text"}
-    return GymConfig(json.dumps(config | (top or {})), "s").facade_options(run, environment or {})
+    return ServerBlock(json.dumps(config | (top or {})), "s")
+
+
+def options(top=None, run="a run", environment=None, **block):
+    return server_block(top, **block).facade_options(run, environment or {})
+
+
+def own_broker_of(server):
+    return next(iter(psutil.Process(server.pid).children()), None)
 
 
 async def test_the_first_releases_folder_dials_its_broker_without_importing_gym(stack, session):
@@ -94,12 +106,12 @@ async def test_the_first_releases_folder_dials_its_broker_without_importing_gym(
 @pytest.mark.parametrize(
     ("ending", "how"),
     [
-        (signal.SIGINT, {}),
-        (signal.SIGKILL, {}),
+        (signal.SIGINT, {"shell": AS_UNDER_RAY}),
+        (signal.SIGKILL, {"shell": AS_UNDER_RAY}),
         (signal.SIGKILL, {"num_workers": 2}),
         (signal.SIGKILL, {"shell": "({} app.py) 2>&1 | cat"}),  # as Gym does when it keeps logs
     ],
-    ids=["interrupted", "killed", "killed with two workers", "its shell killed"],
+    ids=["interrupted under Ray", "killed under Ray", "killed with two workers", "its shell killed"],
 )
 async def test_a_server_with_its_own_broker_leaves_nothing_behind(stack, session, ending, how):
     stack.switch("sandbox")
@@ -114,6 +126,52 @@ async def test_a_server_with_its_own_broker_leaves_nothing_behind(stack, session
     await until(lambda: not any(map(is_running, family)), "the end of every process")
     assert len(stack.events("close")) == 1
     assert not list((stack.folder / "tmp").iterdir())
+
+
+async def test_a_crashed_own_broker_comes_back_with_every_open_episode(stack, session):
+    server = await launch(stack, "own", serve={"capacity": 256}).listening()
+    rollouts = await asyncio.gather(*(Rollout(session, server).seed() for _ in range(256)))
+    for count in ("1", "2"):
+        assert set(await asyncio.gather(*(rollout.call("increment") for rollout in rollouts))) == {count}
+        own_broker_of(server).kill()
+
+    verdicts = await asyncio.gather(*(rollout.verify() for rollout in rollouts))
+    assert {verdict["reward"] for verdict in verdicts} == {counting.reward_for(0, 2)}
+    assert len(stack.events("start")) == 256
+
+
+async def test_a_server_that_stops_while_its_broker_is_down_leaves_nothing_behind(stack, session):
+    stack.switch("sandbox")
+    server = await launch(stack, "own").listening()
+    assert await (await Rollout(session, server).seed()).call("increment") == "1"
+    family = [process.pid for process in psutil.Process(server.pid).children(recursive=True)]
+
+    own_broker_of(server).kill()
+    server.signal(signal.SIGINT)
+
+    await server.ended()
+    await until(lambda: not any(map(is_running, family)), "the end of every process", patience=30)
+    assert not list((stack.folder / "tmp").glob("episode-broker-*"))
+
+
+def test_the_brokers_environment_is_reused_only_for_the_same_requirements(tmp_path, monkeypatch):
+    venv = tmp_path / "venv"
+    requirements = tmp_path / "requirements.txt"
+    requirements.write_text("# nothing\n")
+    monkeypatch.setenv("PATH", str(BIN))
+    build_venv(venv, requirements, reuse=True)
+    assert (venv / "bin/python").exists()
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    build_venv(venv, requirements, reuse=True)
+    requirements.write_text("./gone\n")
+    with pytest.raises(BrokerError, match="needs uv on PATH"):
+        build_venv(venv, requirements, reuse=True)
+
+    monkeypatch.setenv("PATH", str(BIN))
+    for _ in range(2):  # a build that failed is never taken for a finished one
+        with pytest.raises(BrokerError, match="could not install"):
+            build_venv(venv, requirements, reuse=True)
 
 
 async def test_environments_do_not_inherit_the_keys_in_gyms_config(stack, session):
@@ -179,6 +237,15 @@ def test_the_default_job_differs_between_runs_only():
     assert options(run="one").job == options(run="one").job != options(run="two").job
 
 
+def test_the_replicas_of_one_nemo_rl_run_are_one_job():
+    def job(node, ray_job, model):
+        return options({"policy_base_url": [model]}, run=node, environment={"RAY_JOB_ID": ray_job}, host=node).job
+
+    assert job("node-1", "01", "http://a/v1") == job("node-2", "01", "http://a/v1")
+    assert job("node-1", "01", "http://a/v1") != job("node-1", "02", "http://a/v1")
+    assert job("node-1", "01", "http://a/v1") != job("node-1", "01", "http://b/v1")
+
+
 def test_the_block_beats_a_variable_which_beats_the_default():
     environment = {"EPISODE_BROKER_JOB": "variable", "EPISODE_BROKER_TLS_CA": "/ca"}
     assert options(environment=environment).job == "variable"
@@ -216,9 +283,9 @@ def test_a_bad_setting_is_named_in_one_line(block, named):
     assert "\n" not in str(refusal.value)
 
 
-def test_a_misspelt_setting_is_warned_of_and_gyms_own_keys_are_not(capsys):
-    options(max_hold=1, domain="agent", verified=False, description="text", datasets=[], value="text")
-    assert capsys.readouterr().err == 'warning: s: "max_hold" is not a setting. Did you mean "max_held"?\n'
+def test_a_misspelt_setting_is_warned_of_and_gyms_own_keys_are_not():
+    block = server_block(max_hold=1, domain="agent", verified=False, description="text", datasets=[], value="text")
+    assert list(block.misspellings()) == ['s: "max_hold" is not a setting. Did you mean "max_held"?']
 
 
 def test_settings_become_flags_and_a_source_never_does():

@@ -15,7 +15,8 @@ def package_url(given: str) -> str:
         return recorded_url(distribution(PACKAGE).read_text("direct_url.json"))
     if "://" in given:
         return _public(given)
-    if not (path := Path(given).expanduser()).exists():
+    path = Path(given).expanduser()
+    if not path.exists():
         raise BrokerError(f"--package names {given}, which does not exist. Give a checkout, a wheel or a URL.")
     return path.resolve().as_uri()
 
@@ -28,10 +29,11 @@ def recorded_url(direct_url: str | None) -> str:
         )
     record = json.loads(direct_url)
     url = record["url"]
-    if vcs := record.get("vcs_info"):
+    if "vcs_info" in record:
+        vcs = record["vcs_info"]
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
-    if subdirectory := record.get("subdirectory"):
-        url = f"{url}#subdirectory={subdirectory}"
+    if "subdirectory" in record:
+        url = f"{url}#subdirectory={record['subdirectory']}"
     return _public(url)
 
 
