@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install test quick lint stubs reference demo bench chaos constraints
+.PHONY: install test quick lint stubs reference demo nemo-rl bench chaos constraints
 
 install: $(INSTALLED)
 
@@ -30,6 +30,9 @@ reference: install
 
 demo: install
 	$(BIN)/python -m examples.demo
+
+nemo-rl: install
+	$(BIN)/python -m examples.nemo_rl_check "$$NEMO_RL" --venv "$$NEMO_RL_VENV"
 
 bench: install
 	$(BIN)/pytest bench

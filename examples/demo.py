@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean
@@ -55,7 +55,8 @@ def demo(tasks: int | None) -> None:
             export(broker, root)
         with step("Starting NeMo Gym with a scripted model (gym env start)"):
             model = stack.enter_context(scripted_model())
-            gym = stack.enter_context(running_gym(root, [f"{SERVER}/configs/workshop.yaml"], model))
+            configs = [f"{SERVER}/configs/workshop.yaml"]
+            gym = stack.enter_context(running_gym(root, configs, model, prebuilt=[SERVER]))
 
         rows = read_rows(root / SERVER / "data/all.jsonl")[:tasks]
         console.print(f"Collecting {len(rows)} rollouts (gym eval run). Watch: episode-broker status --broker {broker}")
@@ -111,15 +112,19 @@ def stop(*_: object) -> None:
     raise KeyboardInterrupt
 
 
+def run_until_stopped(command: Callable[[], None]) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, stop)
+    run_command(command)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", type=int, metavar="N", help="play only the first N tasks")
     tasks = parser.parse_args().tasks
     if tasks is not None and tasks < 1:
         parser.error("--tasks must be at least 1")
-    for number in STOP_SIGNALS:
-        signal.signal(number, stop)
-    run_command(lambda: demo(tasks))
+    run_until_stopped(lambda: demo(tasks))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ def main(address_file: Path) -> None:
     (Path.home() / "ray_bootstrap_config.yaml").write_text("{}")
     import ray
 
-    context = ray.init("local", num_cpus=0, num_gpus=0, object_store_memory=80 << 20, include_dashboard=False)
+    # NeMo RL's Gym actor needs one CPU to be placed.
+    context = ray.init("local", num_cpus=1, num_gpus=0, object_store_memory=80 << 20, include_dashboard=False)
     try:
         address_file.write_text(context.address_info["gcs_address"])
         sys.stdin.read()

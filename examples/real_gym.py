@@ -9,20 +9,17 @@ import os
 import secrets
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from http.client import HTTPConnection
 from pathlib import Path
 
-import psutil
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from broker.episodes import BrokerError
+from examples.session import Session, session
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -36,11 +33,38 @@ _MODEL_CONFIG = "responses_api_models/openai_model/configs/openai_model.yaml"
 _GYMS_OWN = (
     "responses_api_agents/simple_agent",
     "responses_api_models/openai_model",
+    "responses_api_models/vllm_model",
     "environment_servers/legacy_agent",
     "environment_servers/single_agent_turn",
 )
-_PATIENCE = 600
-_STOP_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Ground:
+    """What a Gym stands on: a Ray of its own, and a folder in which its own servers all share `venv`."""
+
+    venv: Path
+    scratch: Path
+    environment: dict[str, str]
+    ray: Session
+    ray_address: str
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """For Gym's config."""
+        return {"skip_venv_if_present": "true", "uv_venv_dir": self.scratch / "venvs"}
+
+    def venv_of(self, server: str) -> Path:
+        return self.scratch / "venvs" / server / ".venv"
+
+    def share_venv_with(self, server: str) -> None:
+        """Gym then builds none for it."""
+        self.venv_of(server).parent.mkdir(parents=True)
+        self.venv_of(server).symlink_to(self.venv)
+
+    def run(self, name: str, command: Sequence[object], cwd: Path) -> AbstractContextManager[Session]:
+        log = self.scratch / f"{secrets.token_hex(4)}.log"
+        return session(name, command, log, cwd, self.environment)
 
 
 @dataclass(frozen=True)
@@ -52,111 +76,34 @@ class Collected:
 
 @dataclass(frozen=True)
 class Gym:
+    ground: Ground
     root: Path
-    scratch: Path
-    command: Path
-    environment: dict[str, str]
     head_port: int
+    session: Session
 
     def collect(self, rows: Sequence[dict], *routing: str, progress: Callable[[int], None] | None = None) -> Collected:
         """`gym eval run`. `progress` is told, again and again, how many rollouts have ended."""
-        folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        given, output = folder / "rows.jsonl", folder / "rollouts.jsonl"
+        folder = Path(tempfile.mkdtemp(dir=self.ground.scratch))
+        given = folder / "rows.jsonl"
         given.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        output = folder / "rollouts.jsonl"
+        masked = folder / "rollouts_failures.jsonl"
         output.touch()
-        arguments = ["eval", "run", "--no-serve", "--no-health-check", "-i", given, "-o", output, *routing]
-        with self.process("gym eval run", [self.command, *arguments, self.head], folder / "log") as run:
+        masked.touch()
+        command = [self.ground.venv / "bin/gym", "eval", "run", "--no-serve", "-i", given, "-o", output, *routing]
+        command += ["+disable_health_check=true", *_head(self.head_port)]
+        with self.ground.run("gym eval run", command, self.root) as run:
 
             def finished() -> bool:
                 if progress:
-                    progress(output.read_bytes().count(b"\n"))
+                    progress(sum(path.read_bytes().count(b"\n") for path in (output, masked)))
                 return run.popen.poll() == 0
 
             run.wait_for(finished)
-        rollouts = sorted(read_rows(output), key=lambda rollout: rollout["_ng_task_index"])
+        rollouts = sorted(read_rows(output) + read_rows(masked), key=lambda rollout: rollout["_ng_task_index"])
         if len(rollouts) != len(rows):
             raise run.failure(f"collected {len(rollouts)} of {len(rows)} rollouts")
         return Collected(rollouts, json.loads((folder / "rollouts_aggregate_metrics.json").read_text()))
-
-    @property
-    def head(self) -> str:
-        return f"+head_server.port={self.head_port}"
-
-    def is_ready(self) -> bool:
-        connection = HTTPConnection("127.0.0.1", self.head_port, timeout=30)
-        try:
-            connection.request("GET", "/readyz")
-            return connection.getresponse().status == 200
-        except OSError:
-            return False
-        finally:
-            connection.close()
-
-    @contextmanager
-    def process(self, name: str, command: Sequence[object], log: Path) -> Iterator["_Process"]:
-        """In a session of its own, so that Ctrl-C reaches only us, and we stop things in order."""
-        with log.open("wb") as output:
-            popen = subprocess.Popen(
-                list(map(str, command)),
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                cwd=self.root,
-                env=self.environment,
-                start_new_session=True,
-            )
-        started = _Process(name, popen, log)
-        try:
-            yield started
-        finally:
-            started.stop()
-
-
-@dataclass(frozen=True)
-class _Process:
-    name: str
-    popen: subprocess.Popen
-    log: Path
-
-    def wait_for(self, condition: Callable[[], object]) -> None:
-        deadline = time.monotonic() + _PATIENCE
-        while True:
-            status = self.popen.poll()
-            if condition():
-                return
-            if status is not None or time.monotonic() > deadline:
-                raise self.failure("took too long" if status is None else f"ended with status {status}")
-            time.sleep(0.2)
-
-    def failure(self, what: str) -> BrokerError:
-        lines = self.log.read_text(errors="replace").splitlines()
-        # When one server fails Gym interrupts the others, whose tracebacks would bury the cause.
-        told = [line for line in lines if not line.startswith(("  ", "INFO:"))]
-        print("\n".join(told[-100:]), file=sys.stderr)
-        return BrokerError(f"{self.name} {what}. The end of its log is above.")
-
-    def stop(self) -> None:
-        family = set()
-        for process in psutil.process_iter():  # by session, because one that failed may have left orphans
-            with suppress(psutil.NoSuchProcess, ProcessLookupError, PermissionError):
-                if os.getsid(process.pid) == self.popen.pid:
-                    family |= {process, *process.children(recursive=True)}
-        self.popen.send_signal(signal.SIGINT)
-        self.popen.stdin.close()
-        deadline = time.monotonic() + _STOP_SECONDS
-        while (family := set(filter(_is_running, family))) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        self.popen.wait()
-
-
-def _is_running(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def read_rows(path: Path) -> list[dict]:
@@ -164,19 +111,42 @@ def read_rows(path: Path) -> list[dict]:
         return [json.loads(line) for line in lines]
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+@contextmanager
+def prepared_ground(venv: Path, environment: Mapping[str, str]) -> Iterator[Ground]:
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        # We are a background job. Gym would inherit that, and it stops in good order on no other signal.
+        signal.signal(signal.SIGINT, lambda *_: None)
+    with ExitStack() as stack:
+        # A short name, because Ray's sockets go in it and their paths are limited to about 100 bytes.
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gym", dir="/tmp")))
+        # To build an environment, Gym needs the very Python that it runs on, and uv.
+        folders = [venv / "bin", (venv / "bin/python").resolve().parent, Path(sys.executable).parent]
+        ours = {
+            "PATH": os.pathsep.join([*map(str, folders), *os.get_exec_path()]),
+            "PYTHONUNBUFFERED": "1",
+            "UV_PYTHON_DOWNLOADS": "never",
+            "RAY_ADDRESS": "",
+            "RAY_TMPDIR": str(scratch),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(),
+        }
+        variables = {**os.environ, **QUIET, **ours, **environment}
+        ground = Ground(venv, scratch, variables, *_start_ray(venv, scratch, variables, stack))
+        for server in _GYMS_OWN:
+            ground.share_venv_with(server)
+        yield ground
 
 
 # Ray gives its agents a fixed number of seconds to start, which a busy machine can miss.
 @retry(retry=retry_if_exception_type(BrokerError), stop=stop_after_attempt(3), reraise=True)
-def _start_ray(gym: Gym, stack: ExitStack) -> str:
-    address = gym.scratch / "ray-address"
+def _start_ray(venv: Path, scratch: Path, environment: dict[str, str], stack: ExitStack) -> tuple[Session, str]:
+    address = scratch / "ray-address"
     address.touch()
-    command = [sys.executable, "-P", Path(__file__).with_name("private_ray.py"), address]
-    stack.enter_context(gym.process("Ray", command, gym.scratch / "ray.log")).wait_for(address.read_text)
-    return address.read_text()
+    command = [venv / "bin/python", "-P", Path(__file__).with_name("private_ray.py"), address]
+    ray = stack.enter_context(session("Ray", command, scratch / "ray.log", scratch, environment))
+    ray.wait_for(address.read_text)
+    return ray, address.read_text()
 
 
 @contextmanager
@@ -186,39 +156,31 @@ def running_gym(
     model_url: str,
     *overrides: str,
     venv: Path = Path(sys.prefix),
-    build: bool = False,
+    prebuilt: Sequence[str] = (),
     environment: Mapping[str, str] | None = None,
 ) -> Iterator[Gym]:
-    """`gym env start` from `venv`, which its servers share. With `build`, Gym builds the exported servers' own."""
-    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
-        # We are a background job. Gym would inherit that, and it stops in good order on no other signal.
-        signal.signal(signal.SIGINT, lambda *_: None)
-    with ExitStack() as stack:
-        # A short name, because Ray's sockets go in it and their paths are limited to about 100 bytes.
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gym", dir="/tmp")))
-        exported = [] if build else [path.relative_to(root) for path in root.glob("resources_servers/*")]
-        for server in (*_GYMS_OWN, *exported):
-            (scratch / "venvs" / server).mkdir(parents=True)
-            (scratch / "venvs" / server / ".venv").symlink_to(venv)
-        ours = {
-            "PATH": f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}",
-            "RAY_ADDRESS": "",
-            "RAY_TMPDIR": str(scratch),
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(),
-        }
-        gym = Gym(root, scratch, venv / "bin/gym", {**os.environ, **QUIET, **ours, **(environment or {})}, _free_port())
-
-        settings = {
-            "ray_head_node_address": _start_ray(gym, stack),
+    """`gym env start` from `venv`. The servers in `prebuilt` run from it too, and Gym builds the others' own."""
+    with prepared_ground(venv, environment or {}) as ground:
+        for server in prebuilt:
+            ground.share_venv_with(server)
+        settings = ground.settings | {
+            "ray_head_node_address": ground.ray_address,
             "policy_base_url": model_url,
             "policy_api_key": "none",
             "policy_model_name": "scripted",
-            "skip_venv_if_present": "true",
-            "uv_venv_dir": scratch / "venvs",
         }
-        command = [gym.command, "env", "start", *(f"--config={config}" for config in (*configs, _MODEL_CONFIG))]
-        command += [gym.head, *(f"+{key}={value}" for key, value in settings.items()), *overrides]
-        stack.enter_context(gym.process("gym env start", command, scratch / "gym.log")).wait_for(gym.is_ready)
-        yield gym
+        port = _free_port()
+        command = [venv / "bin/gym", "env", "start", *(f"--config={config}" for config in (*configs, _MODEL_CONFIG))]
+        command += [*_head(port), *(f"+{key}={value}" for key, value in settings.items()), *overrides]
+        with ground.run("gym env start", command, root) as started:
+            started.wait_for(lambda: "servers ready!" in started.output)  # only Gym 0.7 has a route that says so
+            yield Gym(ground, root, port, started)
+
+
+def _head(port: int) -> list[str]:
+    return ["+head_server.host=127.0.0.1", f"+head_server.port={port}"]
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]

@@ -1,4 +1,4 @@
-"""What NeMo RL relies on, as read from its source. NeMo RL itself needs GPUs, and is not run."""
+"""What NeMo RL relies on, as read from its source. `make nemo-rl` runs NeMo RL itself, from a checkout."""
 
 import asyncio
 import random

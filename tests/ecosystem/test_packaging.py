@@ -1,14 +1,14 @@
 """The package as users get it: built from a copy of the working tree, and installed far from the checkout."""
 
 import importlib.metadata
-import importlib.util
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
-from pathlib import Path
 
 import pytest
 
@@ -16,13 +16,14 @@ from examples.real_gym import read_rows, running_gym
 from examples.scripted_model import scripted_model
 from tests import counting
 from tests.bundles import workshop_copy
+from tests.ecosystem.gym_runs import EVAL_TASKS, frozen, rewards, uv_cache
 from tests.stack import BIN, Rollout
 from tests.upstreams import ROOT, free_port
 
 pytestmark = pytest.mark.timeout(1200)
 
 PINNED = {"UV_CONSTRAINT": str(ROOT / "constraints.txt")}
-TASKS = ["day-00", "day-01"]
+LOCKED = ("grpcio", "mcp", "protobuf", "uvicorn")
 
 
 def run(*command, cwd, **environment):
@@ -32,11 +33,19 @@ def run(*command, cwd, **environment):
     return done.stdout.strip()
 
 
-def install(folder, requirement, python=sys.executable):
+def install(folder, *requirements, python=sys.executable, **environment):
     venv = folder / "venv"
+    folder.mkdir(exist_ok=True)
     run(BIN / "uv", "venv", "--python", python, venv, cwd=folder)
-    run(BIN / "uv", "pip", "install", "--python", venv, requirement, cwd=folder)
+    run(BIN / "uv", "pip", "install", "--python", venv, *requirements, cwd=folder, **environment)
     return venv
+
+
+def constraints(folder, without):
+    """The variable that has uv keep to the project's pins, but for these packages."""
+    pins = (ROOT / "constraints.txt").read_text().splitlines(keepends=True)
+    (folder / "constraints.txt").write_text("".join(pin for pin in pins if pin.partition("==")[0] not in without))
+    return {"UV_CONSTRAINT": str(folder / "constraints.txt")}
 
 
 @pytest.fixture(scope="module")
@@ -61,12 +70,17 @@ def wheel(repository, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def core(wheel, tmp_path_factory):
-    return install(tmp_path_factory.mktemp("core"), wheel, ">=3.11.4,<3.12") / "bin"
+    """With no extra, on the oldest Python, and with the oldest of the packages that NeMo RL locks too."""
+    folder = tmp_path_factory.mktemp("core")
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    floors = dict(re.match(r"([\w-]+)>=([\d.]+)", need).groups() for need in needs if need.startswith(LOCKED))
+    oldest = [f"{name}=={floor}.*" for name, floor in floors.items()]
+    return install(folder, wheel, *oldest, python=">=3.11.4,<3.12", **constraints(folder, without=floors)) / "bin"
 
 
 @pytest.fixture(scope="module")
 def reference():
-    return json.loads(run(sys.executable, "-m", "examples.reference", *TASKS, cwd=ROOT))
+    return json.loads(run(sys.executable, "-m", "examples.reference", *EVAL_TASKS, cwd=ROOT))
 
 
 @pytest.fixture
@@ -89,7 +103,7 @@ def test_both_commands_tell_their_version(core, command, tmp_path):
     assert run(core / command, "--version", cwd=tmp_path) == f"{command} {importlib.metadata.version('episode-broker')}"
 
 
-async def test_the_core_runs_on_python_3_11_without_any_extra(stack, session, core, away):
+async def test_the_core_runs_on_python_3_11_and_our_floors_without_any_extra(stack, session, core, away):
     installed = {package.name for package in core.parent.glob("lib/python3.11/site-packages/*")}
     assert "broker" in installed and not installed & {"agent_env", "ray", "nemo_gym"}
     broker = stack.start(core / "episode-broker", "serve", "python:tally:Counting", "--listen=127.0.0.1:0", **away)
@@ -114,53 +128,67 @@ async def test_a_missing_extra_is_named(stack, core, away, extra):
     assert code == 1 and f'"{extra}" extra' in output.splitlines()[-1], output
 
 
-def make_gym_checkout(root):
+def make_gym_checkout(root, venv):
     """Gym's own package under a project that, like Gym's, keeps packages out of every server's environment."""
-    package = Path(importlib.util.find_spec("nemo_gym").origin).parent
-    shutil.copytree(package, root / "nemo_gym")
-    needs = [need for need in importlib.metadata.requires("nemo-gym") if "extra ==" not in need]
+    (site,) = venv.glob("lib/*/site-packages")
+    (gym,) = importlib.metadata.distributions(name="nemo-gym", path=[str(site)])
+    shutil.copytree(site / "nemo_gym", root / "nemo_gym")
+    needs = [need for need in gym.requires if "extra ==" not in need]
     (root / "pyproject.toml").write_text(f"""
         [build-system]
         requires = ["hatchling"]
         build-backend = "hatchling.build"
         [project]
         name = "nemo-gym"
-        version = "{importlib.metadata.version("nemo-gym")}"
+        version = "{gym.version}"
         dependencies = {json.dumps(needs)}
         [tool.uv]
         exclude-dependencies = ["cryptography", "grpcio"]
     """)
 
 
-@pytest.mark.parametrize("origin", ["a wheel", "a git URL, into a Gym checkout"])
-def test_an_installed_copy_runs_the_main_job_in_an_environment_that_gym_builds(
-    origin, wheel, repository, reference, tmp_path
+@pytest.mark.parametrize(
+    ("gym_version", "ray_version", "in_checkout"),
+    [("0.4.0", "2.55.1", True), ("0.5.1", "2.56.1", False)],  # as NeMo RL's release and its main branch lock them
+    ids=["0.4.0, from a git URL into its checkout", "0.5.1, from a wheel"],
+)
+async def test_an_older_gym_builds_both_kinds_of_server_and_scores_the_eval_rows(
+    stack, gym_version, ray_version, in_checkout, wheel, repository, reference
 ):
-    root, url = tmp_path / "root", wheel.as_uri()
-    if from_git := origin != "a wheel":
-        url = f"git+{repository.as_uri()}@{run('git', 'rev-parse', 'HEAD', cwd=repository)}"
-        make_gym_checkout(root)
-    venv = install(tmp_path, f"episode-broker[agentenv,gym] @ {url.rpartition('@')[0] if from_git else url}")
-    # Gym needs to find uv, and the Python that it runs on itself.
-    path = os.pathsep.join([str(BIN), str(Path(sys.base_prefix, "bin")), os.environ["PATH"]])
-    environment = PINNED | {"PATH": path, "PYTHONPATH": "", "XDG_STATE_HOME": str(tmp_path / "state")}
-    environment["PYTHONDONTWRITEBYTECODE"] = ""  # uv compiles nothing, so each process would do it all again
-    bundle = workshop_copy(tmp_path / "workshop")
-    run(venv / "bin/gym-facade", "export", bundle, root, "--reward=value", cwd=tmp_path, **environment)
+    folder = stack.folder
+    root = folder / "root"
+    # An older Gym has bounds of its own on these.
+    pinned = constraints(folder, without=["nemo-gym", "openai", "ray", "wandb"])
+    gym_venv = install(folder / "gym", f"nemo-gym=={gym_version}", f"ray=={ray_version}", **pinned)
+    if in_checkout:
+        make_gym_checkout(root, gym_venv)
+        ours = install(folder / "ours", f"episode-broker[agentenv] @ git+{repository.as_uri()}") / "bin"
+        options = []
+    else:
+        ours = BIN
+        options = [f"--gym={gym_version}", f"--package={wheel}"]
 
-    server, cache = "resources_servers/workshop", f"+uv_cache_dir={run(BIN / 'uv', 'cache', 'dir', cwd=tmp_path)}"
-    configs = [f"{server}/configs/workshop.yaml"]
+    bundle = workshop_copy(folder / "workshop")
+    broker = await stack.broker("--reward=value", "--workers=1", source=bundle)
+    for name, how in {"own": "--reward=value", "shared": f"--broker={broker.address}"}.items():
+        export = [ours / "gym-facade", "export", bundle, root, f"--name={name}", how, *options]
+        code, output = await stack.run(*export, cwd=folder, env={"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""})
+        assert code == 0, output
+
+    configs = [f"resources_servers/{name}/configs/{name}.yaml" for name in ("own", "shared")]
+    rows = [row for name in ("own", "shared") for row in read_rows(root / f"resources_servers/{name}/data/eval.jsonl")]
+    environment = pinned | {"PYTHONPATH": "", "XDG_STATE_HOME": str(folder / "state")}
+    environment["PYTHONDONTWRITEBYTECODE"] = ""  # uv compiles nothing, so each process would do it all again
     with (
         scripted_model() as model,
-        running_gym(root, configs, model, cache, venv=venv, build=True, environment=environment) as gym,
+        running_gym(root, configs, model, uv_cache(), venv=gym_venv, environment=environment) as gym,
     ):
-        rows = read_rows(root / server / "data/all.jsonl")[: len(TASKS)]
-        rollouts = gym.collect(rows, "--agent", "workshop_simple_agent").rollouts
-        built = gym.scratch / "venvs" / server / ".venv"
-        assert not built.is_symlink()
-        frozen = run(BIN / "uv", "pip", "freeze", "--python", built, cwd=tmp_path).splitlines()
+        rollouts = gym.collect(rows).rollouts
+        built = frozen(gym.ground.venv_of("resources_servers/own"))
+        left = gym.session.stop()
 
-    assert {rollout["task_id"]: rollout["reward"] for rollout in rollouts} == reference
-    assert f"episode-broker @ {url}" in frozen
-    assert (f"-e {root.as_uri()}" in frozen) == from_git
-    assert any(line.startswith("cryptography==") for line in frozen)
+    assert rewards(rollouts[:8]) == rewards(rollouts[8:]) == reference
+    assert not left
+    assert (built["nemo-gym"]["version"], built["ray"]["version"]) == (gym_version, ray_version)
+    assert ("editable_project_location" in built["nemo-gym"]) == in_checkout
+    assert "cryptography" in built

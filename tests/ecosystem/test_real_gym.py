@@ -1,13 +1,20 @@
-"""The workshop through one run of the real Gym, with rewards held against AgentEnv's own episode API.
+"""The workshop through one run of the newest Gym, with rewards held against AgentEnv's own episode API.
 
-Gym launches three exported servers: `own` runs a broker of its own, while `shared` and `served` dial one that has the
-workshop as a folder and behind `agent_env.openenv.build_app`. The last test stops Gym.
+Gym launches four exported servers, and builds the environments of the first two:
+
+- `own` runs a broker of its own.
+- `shared` dials a broker that has the workshop as a folder.
+- `served` dials the same broker, which also has it behind `agent_env.openenv.build_app`.
+- `released` is a folder that the first release exported.
+
+The last test stops Gym. Older Gyms are in test_packaging.py.
 """
 
 import asyncio
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,18 +27,22 @@ import yaml
 from examples.policy import next_action
 from examples.real_gym import read_rows, running_gym
 from examples.scripted_model import scripted_model
-from tests.bundles import WORKSHOP
-from tests.stack import Rollout, Stack, is_running, status, until, until_usage
+from tests.bundles import workshop_copy
+from tests.ecosystem.gym_runs import EVAL_TASKS, frozen, rewards, uv_cache
+from tests.stack import Rollout, Stack, status, until, until_usage
 from tests.upstreams import ROOT, bundle_server
 
 pytestmark = pytest.mark.timeout(1200)
+
+SERVERS = ("own", "shared", "served", "released")
 
 
 class Gate:
     """The scripted policy, which can be made to stop and think in the middle of its second turn."""
 
     def __init__(self):
-        self.open, self.waiting = threading.Event(), []
+        self.waiting = []
+        self.open = threading.Event()
         self.open.set()
 
     def __call__(self, prompt, history):
@@ -63,39 +74,47 @@ def end_processes_in(folder):
 
 class World:
     async def start(self, folder, closing):
-        self.root, self.gate = folder / "root", Gate()
-        self.own_tmp, stock_tmp = folder / "own-tmp", folder / "stock-tmp"
+        self.root = folder / "root"
+        self.gate = Gate()
+        self.own_tmp = folder / "own-tmp"
         self.own_tmp.mkdir()
+        stock_tmp = folder / "stock-tmp"
         stock_tmp.mkdir()
         closing.callback(end_processes_in, stock_tmp)
         self.openenv = closing.enter_context(bundle_server(capacity=16, environment={"TMPDIR": str(stock_tmp)}))
         self.stack = stack = Stack(folder)
         closing.callback(stack.close)
 
-        sources = [f"shared={WORKSHOP}", f"served={self.openenv.url}"]
+        workshop = workshop_copy(self.root / "workshop")
+        sources = [f"shared={workshop}", f"served={self.openenv.url}"]
         self.broker = await stack.broker(
             *sources, "--reward=value", "--replay", "--capacity=16", "--workers=1", source=None
         )
         for source, *options in (
-            (WORKSHOP, "--name=own", "--reward=value"),
+            (workshop, "--name=own", "--reward=value"),
             ("shared", f"--broker={self.broker.address}"),
             ("served", f"--broker={self.broker.address}"),
         ):
             code, output = await stack.run("gym-facade", "export", source, self.root, *options)
             assert code == 0, output
+        shutil.copytree(ROOT / "tests/gym_facade/fixtures/export-1", self.root / "resources_servers/released")
 
-        configs = [f"resources_servers/{name}/configs/{name}.yaml" for name in ("own", "shared", "served")]
+        configs = [f"resources_servers/{name}/configs/{name}.yaml" for name in SERVERS]
         configs.append("resources_servers/own/configs/own_typed.yaml")
         model = closing.enter_context(scripted_model(self.gate))
-        environment = {"XDG_STATE_HOME": str(folder / "state"), "TMPDIR": str(self.own_tmp)}
+        environment = {
+            "XDG_STATE_HOME": str(folder / "state"),
+            "TMPDIR": str(self.own_tmp),
+            "UV_CONSTRAINT": str(ROOT / "constraints.txt"),
+            "PYTHONDONTWRITEBYTECODE": "",  # uv compiles nothing, so each process would do it all again
+        }
+        prebuilt = ["resources_servers/served", "resources_servers/released"]
+        self.gym = closing.enter_context(
+            running_gym(self.root, configs, model, uv_cache(), prebuilt=prebuilt, environment=environment)
+        )
 
-        self.gym = closing.enter_context(running_gym(self.root, configs, model, environment=environment))
-
-    def rows(self, server, data="all"):
+    def rows(self, server, data="eval"):
         return read_rows(self.root / f"resources_servers/{server}/data/{data}.jsonl")
-
-    def collect(self, rows):
-        return self.gym.collect(rows, "--agent", rows[0]["agent_ref"]["name"])
 
 
 @pytest.fixture(scope="module")
@@ -108,44 +127,43 @@ def world(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reference():
-    return json.loads(subprocess.check_output([sys.executable, "-m", "examples.reference"], cwd=ROOT))
+    command = [sys.executable, "-m", "examples.reference", "day-00", "day-01", *EVAL_TASKS]
+    return json.loads(subprocess.check_output(command, cwd=ROOT))
 
 
 @pytest.fixture(scope="module")
 def legacy(world):
-    """Every task, and then a row that names the wrong one."""
-    rows = world.rows("own")
-    return world.collect([*rows, rows[0] | {"task_id": "day-99"}])
+    """Each server's rows, and then one that names the wrong task."""
+    rows = [*world.rows("own"), *world.rows("shared"), *world.rows("served"), *world.rows("released", "all")]
+    return world.gym.collect([*rows, rows[0] | {"task_id": "day-99"}])
 
 
 @pytest.fixture(scope="module")
 def typed(world):
-    rows, wrong = world.rows("own", "typed/eval"), world.rows("own", "typed/eval")[0]
-    wrong["task_id"]["task_id"] = wrong["task_input"]["task_data"]["task_id"] = "day-99"
-    return world.gym.collect([*rows, wrong], "+environment_server_routes={own:own_typed_environment_server}")
+    rows = world.rows("own", "typed/eval")[:4]
+    rows[-1]["task_id"]["task_id"] = rows[-1]["task_input"]["task_data"]["task_id"] = "day-99"
+    return world.gym.collect(rows, "+environment_server_routes={own:own_typed_environment_server}")
 
 
-def rewards(rollouts):
-    """By task. None of them may be masked."""
-    assert not [rollout["failure_reason"] for rollout in rollouts if rollout["mask_sample"]]
-    assert not any(rollout["instance_config"]["mask_sample"] for rollout in rollouts)
-    return {rollout["task_id"]: rollout["reward"] for rollout in rollouts}
+def through(server, rollouts):
+    return [rollout for rollout in rollouts if rollout["agent_ref"]["name"].startswith(server)]
 
 
-def test_every_reward_of_the_bundle_is_agentenvs_own(legacy, reference):
-    assert rewards(legacy.rollouts[:-1]) == reference
-    assert len(reference) == 32 and len(set(reference.values())) >= 8
+@pytest.mark.parametrize("server", SERVERS)
+def test_every_reward_is_agentenvs_own(legacy, reference, server):
+    tasks = ["day-00", "day-01"] if server == "released" else EVAL_TASKS
+    assert rewards(through(server, legacy.rollouts[:-1])) == {task: reference[task] for task in tasks}
+    assert len(set(reference.values())) >= 4
 
 
-def test_every_reward_through_build_app_is_agentenvs_own(world, reference):
-    assert rewards(world.collect(world.rows("served")).rollouts) == reference
+def test_the_typed_flow_gives_the_same_rewards(typed, reference):
+    assert rewards(typed.rollouts[:-1]) == {task: reference[task] for task in EVAL_TASKS[:3]}
 
 
-def test_the_typed_flow_gives_the_legacy_flows_rewards(world, legacy, typed):
-    expected = rewards(legacy.rollouts[:-1])
-    assert rewards(typed.rollouts[:-1]) == {
-        row["task_id"]: expected[row["task_id"]] for row in world.rows("own", "eval")
-    }
+def test_agentenv_is_in_the_brokers_environment_and_gym_in_the_servers(world):
+    venv = world.gym.ground.venv_of("resources_servers/own")
+    assert {"nemo-gym", "agentenv-framework"} & frozen(venv).keys() == {"nemo-gym"}
+    assert {"nemo-gym", "agentenv-framework"} & frozen(venv / "brokers/own").keys() == {"agentenv-framework"}
 
 
 @pytest.mark.parametrize("flow", ["legacy", "typed"])
@@ -158,34 +176,33 @@ def test_a_masked_rollout_comes_through_with_both_flags(request, flow):
 @pytest.mark.parametrize("flow", ["legacy", "typed"])
 def test_aggregate_metrics_arrive_without_the_masked_rollout(request, flow):
     collected = request.getfixturevalue(flow)
-    scored = rewards(collected.rollouts[:-1]).values()
-    (agent,) = collected.metrics
+    scored = rewards(through("own", collected.rollouts[:-1])).values()
+    (agent,) = through("own", collected.metrics)
     assert agent["key_metrics"]["mean/reward"] == pytest.approx(sum(scored) / len(scored))
 
 
-@pytest.mark.parametrize("victim", ["worker", "openenv", "broker"])
-async def test_rollouts_outlive_a_kill_in_mid_play(world, reference, victim):
-    server, bundle = ("served", 1) if victim == "openenv" else ("shared", 0)
-    rows = world.rows(server)[:3]
-    before = await until_usage(world.broker, bundle, held_slots=0)
+async def test_rollouts_outlive_the_death_of_a_worker_an_openenv_server_and_the_servers_own_broker(world, reference):
+    rows = [row for server in ("own", "shared", "served") for row in world.rows(server)[:2]]
+    before = [await until_usage(world.broker, bundle, held_slots=0) for bundle in (0, 1)]
     with world.gate.closed():
-        collecting = asyncio.create_task(asyncio.to_thread(world.collect, rows))
+        collecting = asyncio.create_task(asyncio.to_thread(world.gym.collect, rows))
         await until(lambda: len(world.gate.waiting) == len(rows) or collecting.done(), "the second turn")
         assert not collecting.done()
-        if victim == "worker":
-            (pid,) = (each["pid"] for each in (await status(world.broker))["workers"] if each["bundle"] == server)
-            os.kill(pid, signal.SIGKILL)
-        elif victim == "openenv":
-            world.openenv.kill()
-            world.openenv.start()
-        else:
-            await world.broker.kill()
-            world.broker.start()
 
-    assert rewards((await collecting).rollouts) == {row["task_id"]: reference[row["task_id"]] for row in rows}
-    if victim != "broker":  # whose workers keep their episodes
+        (worker,) = (each["pid"] for each in (await status(world.broker))["workers"] if each["bundle"] == "shared")
+        os.kill(worker, signal.SIGKILL)
+        world.openenv.kill()
+        world.openenv.start()
+        own = processes_in(world.root / "resources_servers/own")
+        (own_broker,) = (process for process in own if "broker.cli.private" in process.cmdline())
+        own_broker.kill()
+
+    rollouts = (await collecting).rollouts
+    assert rewards(rollouts).keys() == set(EVAL_TASKS[:2])
+    assert [rollout["reward"] for rollout in rollouts] == [reference[row["task_id"]] for row in rows]
+    for bundle in (0, 1):
         after = await until_usage(world.broker, bundle, held_slots=0)
-        assert after["replays"] - before["replays"] >= len(rows)
+        assert after["replays"] - before[bundle]["replays"] >= 2
 
 
 async def test_when_gym_stops_the_servers_own_broker_leaves_nothing_behind(world, session):
@@ -195,11 +212,9 @@ async def test_when_gym_stops_the_servers_own_broker_leaves_nothing_behind(world
     port = config["own_resources_server"]["resources_servers"]["own"]["port"]
     rollout = await Rollout(session, f"http://127.0.0.1:{port}", world.rows("own")[0]).seed()
     assert "jobs" in await rollout.call("view")
-    (server, *family), sandboxes = processes_in(world.root / "resources_servers/own"), processes_in(world.own_tmp)
-    assert family and sandboxes
+    assert processes_in(world.own_tmp)
 
-    gym = next(process for process in server.parents() if process.ppid() == os.getpid())
-    gym.send_signal(signal.SIGINT)  # not through the runner, which would itself end whatever is left
+    assert not world.gym.session.stop()
 
-    await until(lambda: not any(is_running(each.pid) for each in (gym, server, *family, *sandboxes)), "their end")
+    await until(lambda: not processes_in(world.root) + processes_in(world.own_tmp), "the end of every process")
     assert not [path for path in world.own_tmp.iterdir() if path.name.startswith(("episode-broker-", "eb-"))]
