@@ -176,9 +176,11 @@ def test_a_masked_rollout_comes_through_with_both_flags(request, flow):
 @pytest.mark.parametrize("flow", ["legacy", "typed"])
 def test_aggregate_metrics_arrive_without_the_masked_rollout(request, flow):
     collected = request.getfixturevalue(flow)
-    scored = rewards(through("own", collected.rollouts[:-1])).values()
+    unmasked = collected.rollouts[:-1]
+    scored = rewards(through("own", unmasked) if flow == "legacy" else unmasked).values()
     (agent,) = through("own", collected.metrics)
     assert agent["key_metrics"]["mean/reward"] == pytest.approx(sum(scored) / len(scored))
+    assert "mean/index" not in agent["key_metrics"]
 
 
 async def test_rollouts_outlive_the_death_of_a_worker_an_openenv_server_and_the_servers_own_broker(world, reference):
