@@ -14,7 +14,7 @@ test: lint
 	$(BIN)/pytest
 
 quick: lint
-	$(BIN)/pytest -m "not servers"
+	$(BIN)/pytest -m "not servers" --numprocesses=auto --maxprocesses=4 -p no:benchmark
 
 lint: install
 	$(BIN)/ruff check .

@@ -187,6 +187,7 @@ class Histories(RuleBasedStateMachine):
             if not (self.unfinished() or world.core.open_episodes or world.core.pool.held):
                 break
             world.pass_time(200)
+        assert not world.core.bundles["main"].pooled.closing, "a deploy was not torn down"
         assert not self.unfinished() and not any(each.pending for each in world.facades), "a request got no answer"
         assert not world.core.pool.held, "a deploy was not torn down"
         assert not any(worker.deployments for worker in world.workers), "a deploy was not torn down"
@@ -231,7 +232,7 @@ def carry_out_effects_from_within_an_ending(patch):
     ("sabotage", "finding"),
     [
         (run_a_resend_again, "a call ran twice"),
-        (forget_teardowns_that_a_worker_missed, "a deploy was not torn down|a request got no answer"),
+        (forget_teardowns_that_a_worker_missed, "a deploy was not torn down"),
         (reply_before_the_verdict_is_safe, "a verdict left before its journal entry"),
         (carry_out_effects_from_within_an_ending, "the stack grows"),
     ],
