@@ -67,6 +67,8 @@ class _Export:
         if not (options.gym or self.gym.in_checkout):
             yield "An older Gym cannot start it. `gym --version` tells yours, for --gym."
             yield f"NeMo RL has its own Gym: give its {IN_NEMO_RL} as ROOT, and the version is found."
+        if self.gym.is_from_before_masks:
+            yield "The NeMo RL that ships this Gym ignores masks, so a failed episode trains as a 0. Prefer its main."
         yield f"A rollout calls the model at most {self.max_steps} times ({self.max_steps_origin})."
         if self.found.catalog.whole_rows:
             agent = self.names.agent

@@ -198,6 +198,12 @@ async def test_an_export_for_an_older_gym_replaces_the_first_releases_folder_wit
     assert [row["index"] for row in read_rows(folder / "data/train.jsonl")] == list(range(4, counting.TASKS))
 
 
+@pytest.mark.parametrize(("gym", "warned"), [("0.4", True), ("0.5", False)])
+async def test_an_export_for_the_nemo_rl_that_ignores_masks_says_so(export, gym, warned):
+    output = await export("python:tests.counting:Counting", f"--gym={gym}")
+    assert ("ignores masks" in output) == warned
+
+
 async def test_a_token_is_used_and_never_written(stack, export, root):
     token = stack.folder / "token"
     token.write_text("a-secret-that-stays-here")
