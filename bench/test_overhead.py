@@ -101,8 +101,8 @@ def test_journal(trial, benchmark, arena):
 
 def test_release(trial, benchmark, arena):
     started = trial.start(released=partial(arena.released, CAPACITY), ours=partial(arena.ours, CAPACITY))
-    play = partial(rollouts, players=trial.size(256, 32), seconds=trial.size(2, 0.2))
-    trial.compare(benchmark, warmed_up(trial, started), play, rounds=9)
+    play = partial(rollouts, players=trial.size(256, 32), seconds=trial.size(1, 0.2))
+    trial.compare(benchmark, warmed_up(trial, started), play, rounds=21)
 
 
 def test_rollout_4096(trial, benchmark, contenders):
