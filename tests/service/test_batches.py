@@ -5,32 +5,44 @@ import asyncio
 import pytest
 
 from broker.client import Client
-from broker.episodes import Kind
+from broker.client.client import new_episode_id
+from broker.episodes import Kind, Task
 from tests.counting import SOURCE, reward_for, row
-from tests.stack import Rollout, assert_masked, response, until, until_usage
+from tests.stack import Rollout, assert_masked, response, until, usage
 
 BATCH = 16_384
 
 
-async def test_a_whole_batch_masked_at_once_leaves_the_broker_up_and_another_bundle_playing(stack, session):
+@pytest.mark.parametrize(
+    ("settings", "kind", "masked"),
+    [
+        ("capacity = 8", Kind.DEPLOY_FAILED, BATCH),
+        ("capacity = 8\nqueue-timeout = 3", Kind.QUEUE_TIMEOUT, BATCH - 8),
+        (f"capacity = {BATCH}\nidle-timeout = 3", Kind.EXPIRED, BATCH),
+    ],
+    ids=["failing deploys", "queue timeout", "idle timeout"],
+)
+async def test_a_whole_batch_of_masks_leaves_the_broker_up_and_another_bundle_playing(
+    stack, session, settings, kind, masked
+):
     config = stack.folder / "broker.toml"
-    config.write_text(f'[bundles.down]\nsource = "{SOURCE}"\ncapacity = 8\n[bundles.other]\nsource = "{SOURCE}"\n')
+    config.write_text(f'[bundles.down]\nsource = "{SOURCE}"\n{settings}\n[bundles.other]\nsource = "{SOURCE}"\n')
     broker = await stack.broker(f"--config={config}", f"--max-queue={BATCH}", source=None)
     neighbour = await Rollout(session, await stack.facade(broker, "--bundle=other"), row(7)).seed()
     await neighbour.call("increment")
 
+    async def all_are_masked():
+        return [(each["kind"], each["count"]) for each in (await usage(broker))["masked"]] == [(kind, masked)]
+
     async with Client(broker.address) as client:
-
-        async def play(index):
-            async with client.play("down", "all", index) as episode:
-                return await episode.verify()
-
         stack.switch("hold-deploy")
-        verdicts = asyncio.gather(*(play(number % 32) for number in range(BATCH)))
-        await until_usage(broker, queued=BATCH - 8)
-        stack.switch("fail-deploy")
+        batch = [client.episode(new_episode_id()) for _ in range(BATCH)]
+        await asyncio.gather(*(each.seed("down", "job", Task("all", n % 32)) for n, each in enumerate(batch)))
+        if kind == Kind.DEPLOY_FAILED:
+            stack.switch("fail-deploy")
         stack.switch("hold-deploy", on=False)
-        assert {verdict.failure.kind for verdict in await verdicts} == {Kind.DEPLOY_FAILED}
+        await until(all_are_masked)
+        assert (await batch[-1].verify()).failure.kind == kind
 
     await neighbour.call("increment")
     assert (await neighbour.verify())["reward"] == reward_for(7, 2)
