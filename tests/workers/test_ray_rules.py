@@ -84,18 +84,18 @@ def test_mutual_tls_is_refused(tmp_path):
 
 
 def test_a_bundles_copy_has_its_digest_and_its_modes(tmp_path, monkeypatch):
-    bundle, archive = workshop_copy(tmp_path / "shop"), tmp_path / "parcel.tar.gz"
+    bundle, archive = workshop_copy(tmp_path / "shop"), tmp_path / "packed.tar.gz"
     (tmp_path / "outside").write_text("linked")
     (bundle / "link").symlink_to(tmp_path / "outside")
     (bundle / "run.sh").touch(0o755)
     (bundle / ".venv").mkdir()
     (bundle / ".venv" / "lib64").symlink_to(tmp_path)
 
-    parcel = SourceCopy.pack(SourceSpec(str(bundle)), archive)
+    packed = SourceCopy.pack(SourceSpec(str(bundle)), archive)
     with tarfile.open(archive) as tar:
         tar.extractall(tmp_path / "node", filter="data")
     monkeypatch.chdir(tmp_path / "node")
-    copy = SourceSpec(parcel.open())
+    copy = SourceSpec(packed.open())
 
     assert copy.folder != bundle and copy.digest() == SourceSpec(str(bundle)).digest()
     assert (copy.folder / "run.sh").stat().st_mode & 0o100 and not (copy.folder / ".venv").exists()
@@ -110,10 +110,10 @@ def test_a_bundle_that_cannot_travel_whole_is_read_from_the_brokers_path(tmp_pat
         with (bundle / "data").open("wb") as file:
             file.truncate(MAX_BYTES + 1)
 
-    assert SourceCopy.pack(SourceSpec(str(bundle)), tmp_path / "parcel").open() == ""
-    assert not (tmp_path / "parcel").exists()
+    assert SourceCopy.pack(SourceSpec(str(bundle)), tmp_path / "packed").open() == ""
+    assert not (tmp_path / "packed").exists()
 
 
 @pytest.mark.parametrize("source", ["python:psutil:anything", "an-installed-name", "http://127.0.0.1:1"])
 def test_what_is_installed_or_remote_does_not_travel(tmp_path, source):
-    assert SourceCopy.pack(SourceSpec(source), tmp_path / "parcel") == SourceCopy()
+    assert SourceCopy.pack(SourceSpec(source), tmp_path / "packed") == SourceCopy()
