@@ -127,7 +127,7 @@ class PlayResponse(_message.Message):
     def __init__(self, frames: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "episode", "hello", "seed", "call", "verify", "close", "list_tools", "abandon", "whole")
+    __slots__ = ("id", "episode", "hello", "seed", "call", "verify", "close", "list_tools", "abandon", "whole", "by_model")
     ID_FIELD_NUMBER: _ClassVar[int]
     EPISODE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +138,7 @@ class Request(_message.Message):
     LIST_TOOLS_FIELD_NUMBER: _ClassVar[int]
     ABANDON_FIELD_NUMBER: _ClassVar[int]
     WHOLE_FIELD_NUMBER: _ClassVar[int]
+    BY_MODEL_FIELD_NUMBER: _ClassVar[int]
     id: int
     episode: str
     hello: Hello
@@ -148,7 +149,8 @@ class Request(_message.Message):
     list_tools: Signal
     abandon: Abandon
     whole: bool
-    def __init__(self, id: _Optional[int] = ..., episode: _Optional[str] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., seed: _Optional[_Union[Seed, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Failure, _Mapping]] = ..., list_tools: _Optional[_Union[Signal, _Mapping]] = ..., abandon: _Optional[_Union[Abandon, _Mapping]] = ..., whole: bool = ...) -> None: ...
+    by_model: bool
+    def __init__(self, id: _Optional[int] = ..., episode: _Optional[str] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., seed: _Optional[_Union[Seed, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Failure, _Mapping]] = ..., list_tools: _Optional[_Union[Signal, _Mapping]] = ..., abandon: _Optional[_Union[Abandon, _Mapping]] = ..., whole: bool = ..., by_model: bool = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("client", "max_held", "heartbeat", "stream")

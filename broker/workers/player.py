@@ -16,11 +16,8 @@ Whatever the source raises or returns, what leaves here is a well-formed report.
 """
 
 import asyncio
-import functools
 import logging
-import math
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
 
 from broker.console.text import describe
 from broker.episodes import (
@@ -34,11 +31,11 @@ from broker.episodes import (
     Output,
     TaskIndex,
     Tool,
-    Verdict,
 )
 from broker.sources import BadArguments, Episode, Source, SourceFull
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
+from broker.workers.soundness import sound_tools, sound_verdict
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +149,7 @@ class Player:
     def _read_tools(self) -> bytes:
         assert self._episode
         self._tools = self._episode.tools
-        encoded, self._names = _encoded_and_names(_ToolsKey(self._tools))
+        encoded, self._names = sound_tools(self._tools, self._index.catalog)
         return encoded
 
     async def _call(self, step: pb.Step) -> None:
@@ -178,7 +175,7 @@ class Player:
     async def _score(self, verify: pb.Verify) -> None:
         assert self._episode
         verdict = await self._episode.score(Answer(verify.reply, verify.request))
-        sound = _sound(verdict, must_add_up=not self._index.catalog.whole_rows)
+        sound = sound_verdict(verdict, must_add_up=not self._index.catalog.whole_rows)
         report = pb.Report(slot=self._slot, verdict=codec.encode_verdict(sound))
         size = report.ByteSize()
         if size > MAX_BODY_BYTES:
@@ -189,47 +186,3 @@ class Player:
     def _conclude(self, failure: Failure) -> None:
         self._outcome = pb.Report(slot=self._slot, failure=codec.encode_failure(failure))
         self._send(self._outcome, 0)
-
-
-class _ToolsKey:
-    """A cache key for a sequence of tools, by the tools' identity: a schema cannot be hashed."""
-
-    def __init__(self, tools: Sequence[Tool]) -> None:
-        self.tools = tuple(tools)
-        self._ids = tuple(map(id, self.tools))
-
-    def __hash__(self) -> int:
-        return hash(self._ids)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ToolsKey) and self._ids == other._ids
-
-
-@functools.lru_cache(maxsize=64)
-def _encoded_and_names(key: _ToolsKey) -> tuple[bytes, frozenset[str]]:
-    encoded = codec.encode_tools(key.tools)
-    if len(encoded) > MAX_OUTPUT_BYTES:
-        raise EpisodeFailed(Kind.TOO_LARGE, f"the list of tools is over {MAX_OUTPUT_BYTES // MIB} MiB.")
-    return encoded, frozenset(tool.name for tool in key.tools)
-
-
-def _sound(verdict: Verdict, *, must_add_up: bool) -> Verdict:
-    """A verdict that a trainer can use: finite throughout, or masked with a reward of 0."""
-    scores = {name: score for name, score in verdict.scores.items() if _finite(score)}
-    if verdict.failure:
-        return replace(verdict, reward=0.0, components={}, scores=scores)
-    if not all(map(_finite, (verdict.reward, *verdict.components.values()))):
-        return Verdict.masked(
-            Kind.SCORING_FAILED, f"the reward or a component is not a finite number: {verdict!r:.200}"
-        )
-    total = sum(verdict.components.values())
-    if must_add_up and verdict.components and not math.isclose(total, verdict.reward, abs_tol=1e-9):
-        return Verdict.masked(Kind.SCORING_FAILED, f"the components add up to {total}, not to {verdict.reward}.")
-    return verdict if len(scores) == len(verdict.scores) else replace(verdict, scores=scores)
-
-
-def _finite(value: float) -> bool:
-    try:
-        return math.isfinite(value)
-    except (TypeError, OverflowError):
-        return False

@@ -14,7 +14,6 @@ the broker has been away for `timeout`, and then tears every one down.
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 import os
 import socket
@@ -26,7 +25,7 @@ from typing import Any
 import tenacity
 
 from broker.console.process import prepare_to_serve
-from broker.episodes import MAX_BODY_BYTES, MIB, BrokerError, Kind, TaskIndex
+from broker.episodes import BrokerError, Kind, TaskIndex
 from broker.sources import Source
 from broker.sources.spec import SourceSpec
 from broker.wire import broker_pb2 as pb
@@ -34,7 +33,9 @@ from broker.wire import codec
 from broker.wire.broker_pb2_grpc import BrokerServiceStub
 from broker.wire.channel import RECONNECT_WAIT, BrokerAbsent, Credentials, dial, explain
 from broker.wire.stream import Stream, heartbeat_for
+from broker.workers.offer import Offer
 from broker.workers.player import Player
+from broker.workers.soundness import sound_catalog
 
 TEARDOWN_TIMEOUT = 60.0
 
@@ -60,7 +61,7 @@ class Assignment:
 class _Opened:
     source: Source
     index: TaskIndex
-    ready: pb.Ready
+    offer: Offer
 
 
 class Worker:
@@ -222,9 +223,8 @@ class Worker:
             return
         await self._close_slots(list(welcome.fenced))
         if stream is self._stream:
-            report = pb.Report(ready=self._opened.ready)
-            if welcome.wants_catalog:
-                report.ready.catalog.CopyFrom(codec.encode_catalog(self._opened.index.catalog))
+            report = await self._opened.offer.ready_report(welcome, stream)
+        if stream is self._stream:
             self._ready_on = stream
             if self._leaving:
                 self.leave()
@@ -236,10 +236,7 @@ class Worker:
         source = spec.load(self._scratch)
         catalog = await source.open()
         self._cleanup.push_async_callback(source.close)
-        encoded = codec.encode_catalog(catalog).SerializeToString(deterministic=True)
-        if len(encoded) > MAX_BODY_BYTES:
-            raise BrokerError(f"the tasks of {spec.source} take over {MAX_BODY_BYTES // MIB} MiB. Split the bundle.")
+        catalog = sound_catalog(catalog)
+        offer = Offer(spec.source, digest, catalog)
         prepare_to_serve()
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        ready = pb.Ready(digest=digest, catalog_digest=hashlib.sha256(encoded).hexdigest(), cores=cores)
-        return _Opened(source, TaskIndex(catalog), ready)
+        return _Opened(source, TaskIndex(catalog), offer)
