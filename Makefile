@@ -11,7 +11,7 @@ $(INSTALLED): pyproject.toml constraints.txt scripts/install.sh
 
 test: lint
 	scripts/browser.sh
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile -p no:benchmark
 
 quick: lint
 	$(BIN)/pytest -m "not servers" --numprocesses=auto --maxprocesses=4 -p no:benchmark
