@@ -19,6 +19,7 @@ from broker.console.options import (
     Options,
     Positive,
     Seconds,
+    SecondsOrZero,
     config_path,
     option,
     read_options,
@@ -59,7 +60,8 @@ class BundleOptions(SourceOptions):
     )
     max_queue: Count = option(16384, "N", "queued episodes whose seeds are answered at once")
     queue_timeout: Seconds = option(7200.0, "S", "mask an episode that waits this long for a slot")
-    deploy_timeout: Seconds = option(600.0, "S", "mask an episode whose deploy takes this long")
+    deploy_timeout: Seconds = option(600.0, "S", "a deploy that takes this long has failed")
+    outage_timeout: SecondsOrZero = option(30.0, "S", "try failed deploys again for this long; 0 masks them at once")
     call_timeout: Seconds = option(CALL_TIMEOUT, "S", "mask an episode whose tool call or scoring takes this long")
     idle_timeout: Seconds = option(1800.0, "S", "take back the slot of an episode that is unused for this long")
     warm_timeout: Seconds = option(3600.0, "S", "tear down a warm episode that is unclaimed for this long")

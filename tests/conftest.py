@@ -49,7 +49,7 @@ def served(tmp_path_factory):
     """A broker of the counting environment and a facade, shared by a module's tests."""
     shared = Stack(tmp_path_factory.mktemp("served"))
     try:
-        broker = asyncio.run(shared.broker("--capacity=4096"))
+        broker = asyncio.run(shared.broker("--capacity=4096", "--outage-timeout=0"))
         yield SimpleNamespace(stack=shared, broker=broker, facade=asyncio.run(shared.facade(broker)))
     finally:
         shared.close()

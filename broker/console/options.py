@@ -55,6 +55,7 @@ def _beside_config(path: Path, info: ValidationInfo) -> Path:
 
 Address = Annotated[str, AfterValidator(_check_address)]
 Seconds = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_not_a_boolean)]
+SecondsOrZero = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_not_a_boolean)]
 Count = Annotated[int, Field(ge=0, le=_MAX_COUNT), BeforeValidator(_not_a_boolean)]
 Positive = Annotated[int, Field(ge=1, le=_MAX_COUNT), BeforeValidator(_not_a_boolean)]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]

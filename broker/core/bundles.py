@@ -90,4 +90,5 @@ def _limits(table: BundleTable) -> Limits:
         idle_timeout=table.idle_timeout,
         warm_timeout=table.warm_timeout,
         max_deploys=table.max_deploys,
+        outage_timeout=table.outage_timeout,
     )

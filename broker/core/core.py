@@ -164,7 +164,7 @@ class Core:
                 workers.tick(elapsed)
         with self._loop.event(now):
             for served in self.bundles.values():
-                note_limit(self.pool, served, elapsed)
+                note_limit(self.pool, served, elapsed, now)
                 if self.draining or served.retiring:
                     self.pool.cool(served.pooled)
             self.pool.tick(now)

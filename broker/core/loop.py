@@ -36,7 +36,7 @@ from broker.play.effects import (
     Write,
 )
 from broker.play.play import Arguments, Event, Impossible, Play
-from broker.pool.effects import Activate, Admit, Deploy, Evict, Grant, Mask, PoolEffect, Remove, TearDown
+from broker.pool.effects import Activate, Admit, Deploy, Evict, Grant, Mask, PoolEffect, Remove, TearDown, TurnAway
 from broker.pool.pool import Pool
 from broker.pool.state import PooledEpisode, PooledWorker, Slot, SlotState
 from broker.wire import broker_pb2 as pb
@@ -195,7 +195,7 @@ class EffectLoop:
             case SetAside():
                 self.pool.set_aside(pooled)
             case Requeue():
-                self.pool.requeue(pooled, self.now, isolate=effect.isolate)
+                self.pool.requeue(pooled, self.now, company=effect.company)
             case Acquit():
                 self.pool.acquit(pooled, self.now)
             case Forget():
@@ -214,7 +214,7 @@ class EffectLoop:
             case _ if episode := self.episodes.get(effect.episode.id):  # else it has ended since the pool decided
                 self._pass_on(episode, effect)
 
-    def _pass_on(self, episode: OpenEpisode, effect: Admit | Grant | Activate | Mask | Evict) -> None:
+    def _pass_on(self, episode: OpenEpisode, effect: Admit | Grant | Activate | TurnAway | Mask | Evict) -> None:
         match effect:
             case Admit():
                 self.tell(episode, Play.admitted)
@@ -222,6 +222,8 @@ class EffectLoop:
                 for request in episode.play.requests():
                     self.clients[request.client].note_slot(request)
                 self.tell(episode, Play.placed, effect.slot.worker.id, effect.slot.number)
+            case TurnAway():
+                self.tell(episode, Play.turned_away, effect.reason)
             case Mask():
                 self.tell(episode, Play.masked, effect.failure)
             case Activate() | Evict() if episode.pooled.slot is not effect.slot:
@@ -229,7 +231,7 @@ class EffectLoop:
             case Activate():
                 self.tell(episode, Play.deployed, *self._deployments.pop(effect.slot))
             case Evict():
-                self.tell(episode, Play.lost, effect.failure)
+                self.tell(episode, Play.lost, effect.failure, effect.crowd)
 
     def _keep_verdict(self, episode: OpenEpisode, end: End) -> None:
         served = episode.served

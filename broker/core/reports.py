@@ -28,8 +28,11 @@ class SlotReports:
         elif episode and kind == "verdict":
             loop.tell(episode, Play.scored, report.verdict)
         elif episode and kind == "failure":
-            event = Play.lost if report.failure.kind == Kind.LOST else Play.masked
-            loop.tell(episode, event, codec.decode_failure(report.failure))
+            failure = codec.decode_failure(report.failure)
+            if failure.kind == Kind.LOST:
+                loop.tell(episode, Play.lost, failure)
+            else:
+                loop.tell(episode, Play.masked, failure)
 
     def _deploy_ended(self, slot: Slot, episode: OpenEpisode | None, report: pb.Report, kind: str) -> None:
         loop = self._loop
@@ -38,8 +41,6 @@ class SlotReports:
             self._server_down_since = None
             loop.deployed(slot, Deployment(report.tools, list(report.started.steps)))
         elif kind == "full" or (server_is_down and episode and self._waits_for_server(episode)):
-            if episode:
-                loop.tell(episode, Play.turned_away)
             loop.pool.refused(slot, loop.now)
         elif kind == "failure":
             failure = Failure(Kind.DEPLOY_FAILED if server_is_down else report.failure.kind, report.failure.reason)

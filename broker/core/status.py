@@ -38,14 +38,14 @@ def status_of(
     return status
 
 
-def note_limit(pool: Pool, served: Served, elapsed: float) -> None:
+def note_limit(pool: Pool, served: Served, elapsed: float, now: float) -> None:
     """Call on every tick, so that the cause of a queue is still known when the queue has gone."""
-    limit = _limit(pool, served.pooled) if served.pooled.waiting else None
+    limit = _limit(pool, served.pooled, now) if served.pooled.waiting else None
     if limit:
         served.results.note_limit(limit, elapsed)
 
 
-def _limit(pool: Pool, bundle: Bundle) -> Limit | None:
+def _limit(pool: Pool, bundle: Bundle, now: float) -> Limit | None:
     if not any(worker.usable for worker in bundle.workers.values()):
         return Limit.NO_WORKER
     if not bundle.queue.contenders():
@@ -58,7 +58,7 @@ def _limit(pool: Pool, bundle: Bundle) -> Limit | None:
         return Limit.TOTAL_CAPACITY
     if bundle.held >= bundle.capacity:
         return Limit.WORKER_SLOTS
-    return None if bundle.breaker.failure else Limit.MAX_DEPLOYS
+    return None if bundle.is_backing_off(now) else Limit.MAX_DEPLOYS
 
 
 def _bundle(pool: Pool, workers: BundleWorkers, now: float) -> pb.BundleStatus:
@@ -77,11 +77,16 @@ def _bundle(pool: Pool, workers: BundleWorkers, now: float) -> pb.BundleStatus:
             pb.JobStatus(name=name, weight=pool.share(name).weight, cap=_or_zero(pool.share(name).cap), usage=usage)
             for name, usage in jobs.items()
         ],
-        failing=workers.start_failure or (pooled.breaker.failure.reason if pooled.breaker.failure else ""),
+        failing=workers.start_failure or _failing(pooled),
         source_full=pooled.ceiling.slots < pooled.capacity,
         retiring=served.retiring,
         idle_timeout=served.table.idle_timeout,
     )
+
+
+def _failing(bundle: Bundle) -> str:
+    failure = bundle.retries.stubborn_failure
+    return f"deploys keep failing. The last cause: {failure.reason}" if failure else ""
 
 
 def _count_slots(bundle: Bundle, total: pb.Usage, jobs: dict[str, pb.Usage], now: float) -> None:

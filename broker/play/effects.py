@@ -55,11 +55,12 @@ class SetAside:
 class Requeue:
     """Give up the slot, and wait for another."""
 
-    isolate: bool
+    company: int
+    """In quarantine, the most suspects that may be deployed with it. 0 puts it back in line."""
 
 
 class Acquit:
-    """The episode needs isolation no longer."""
+    """The episode needs quarantine no longer."""
 
 
 @dataclass(slots=True)

@@ -16,8 +16,8 @@ Any state may also go to ENDED with a failure. Each public method is an event: i
    it. Without replay, calls are journaled late, and a restarted broker learns the last ones from the worker.
 4. With replay, an episode that loses its deployment goes back to the queue, and the next deployment runs its calls
    again before anything new. An output that differs from the one that the model saw masks the episode.
-5. A crash takes every episode on the worker with it, and any that was at work may be the cause. So an episode's last
-   attempt at one point is made in isolation. If it is lost at work again, the fault is its own.
+   An episode that is lost in its first deploy goes back even without replay, since the model has seen nothing of it.
+5. An episode that keeps being lost is masked only once it is shown to be the cause; `suspicion.py` has the rules.
 6. After a broken stream a worker may report a thing twice, or late. Such reports change nothing.
 7. Any other event that its state does not allow raises `Impossible`. Whoever sent it then masks this one episode.
 """
@@ -45,13 +45,12 @@ from broker.play.effects import (
 )
 from broker.play.phases import Phase, Stopwatch
 from broker.play.requests import Call, Close, Request, Seed, Verify, reply_after_end
+from broker.play.suspicion import Suspicion
 from broker.play.tools import Names, Toolset, check_shown, shown_in, toolset
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 
 MAX_INBOX = 256
-_REPLAYS_PER_ATTEMPT = 10
-"""Bounds an episode that kills its worker between calls, and so is never caught at work."""
 _KEY_REUSED = codec.encode_output(Output("This Idempotency-Key was used for another call.", is_error=True, status=422))
 
 
@@ -136,8 +135,8 @@ class Play:
         "_bundle",
         "_current",
         "_effects",
+        "_has_been_deployed",
         "_inbox",
-        "_isolated",
         "_offered",
         "_ran",
         "_seeded",
@@ -175,9 +174,8 @@ class Play:
         """In any turn so far."""
         self._ran = 0
         """How many of the calls the present deployment has answered."""
-        self._suspicion = 0
-        """Deployments lost at work, since the episode last got further."""
-        self._isolated = False
+        self._has_been_deployed = False
+        self._suspicion = Suspicion()
 
     @classmethod
     def restored(
@@ -192,6 +190,7 @@ class Play:
         """From the journal of the broker's last run. If it has a slot, the worker is asked to deploy it as ever."""
         play = cls(entries[0].seeded, bundle, clients, now)
         play._seeded = None
+        play._has_been_deployed = placed  # it may have been, and have run calls that the journal lacks
         play._enter(now, DEPLOYING if placed else QUEUED)
         for entry in entries:
             match entry.WhichOneof("kind"):
@@ -274,13 +273,13 @@ class Play:
     def masked(self, now: float, failure: Failure) -> None:
         self._mask(now, failure)
 
-    # From its worker
-
     @_event(DEPLOYING)
-    def turned_away(self, now: float) -> None:
-        """The source has no room, and the pool has put the episode back in line."""
-        self._effects.append(Write(pb.Event(requeued=pb.Failure(reason="its source had no room."))))
+    def turned_away(self, now: float, reason: str) -> None:
+        """Its deploy came to nothing, and the pool will give it another."""
+        self._effects.append(Write(pb.Event(requeued=pb.Failure(reason=reason))))
         self._enter(now, QUEUED)
+
+    # From its worker
 
     @_event(DEPLOYING)
     def deployed(self, now: float, tools: bytes, steps: list[pb.Step]) -> None:
@@ -290,6 +289,7 @@ class Play:
             self._write_call(self.calls.restore(step, now))
         if not self.replay and any(record.digest for record in records[len(steps) :]):
             raise EpisodeFailed(Kind.LOST, "its deployment did not survive the broker's restart.")
+        self._has_been_deployed = True
         self._ran = max(0, len(steps) - 1)  # the last is asked for again, and the worker has kept its output
         self._effects.append(Write(pb.Event(started=codec.SIGNAL)))
         self._offer(toolset(tools))
@@ -326,22 +326,16 @@ class Play:
         self._end(now, verdict)
 
     @_event(*_PLACED)
-    def lost(self, now: float, failure: Failure) -> None:
-        """The deployment is gone."""
-        if not self.replay:
-            self._mask(now, failure)
-            return
+    def lost(self, now: float, failure: Failure, crowd: int = 1) -> None:
+        """The deployment is gone, as one of `crowd` that went together."""
+        if self._has_been_deployed and not self.replay:
+            raise EpisodeFailed(failure.kind, failure.reason)
         attempts = self._bundle.replay_attempts
-        at_work = self.state is not RESTING
-        if (at_work and self._isolated) or self.replays >= attempts * _REPLAYS_PER_ATTEMPT:
+        if self._suspicion.lost(at_work=self._is_at_new_work(), crowd=crowd, replays=self.replays, attempts=attempts):
             raise EpisodeFailed(Kind.LOST, f"{failure.reason} It was lost again on each of {self.replays} replays.")
         self.replays += 1
-        if at_work:
-            self._suspicion += 1
-        if self._suspicion >= attempts:
-            self._isolated = True
         self._effects.append(Write(pb.Event(requeued=codec.encode_failure(failure))))
-        self._effects.append(Requeue(isolate=self._isolated))
+        self._effects.append(Requeue(self._suspicion.company))
         self._enter(now, QUEUED)
 
     @_event(RESTING, CALLING, SCORING)
@@ -412,11 +406,14 @@ class Play:
         if not self._bundle.any_tool:
             check_shown(self._offered, shown)
 
+    def _is_at_new_work(self) -> bool:
+        if self.state is CALLING:
+            return not self.calls.records[self._ran].digest
+        return self.state is SCORING or not self._has_been_deployed
+
     def _acquit(self) -> None:
-        if self._isolated:
+        if self._suspicion.got_further():
             self._effects.append(Acquit())
-        self._isolated = False
-        self._suspicion = 0
 
     # Ending
 

@@ -2,57 +2,53 @@
 
 import math
 
-from broker.episodes import Failure, Task
-
-FAILURES_TO_TRIP = 5
-TASKS_TO_BLAME_BUNDLE = 3
-FIRST_PAUSE = 1.0
-LONGEST_PAUSE = 30.0
+TASKS_TO_TRIP = 5
 PROBE_INTERVAL = 0.25
+_PAUSE = 1 / 32
+"""Between a tripped worker's deploys, as a part of `outage_timeout`."""
 
 
 class Breaker:
-    """Fails episodes fast after a run of failed deploys.
+    """Holds the queue back from a worker on which one task after another fails to deploy.
 
-    GRPO deploys one task many times in a row, so a run of failures counts against its tasks alone until it spans
-    several. After a pause one deploy is let through, and any success ends the run.
+    Only a task's first failure counts, so that a broken task says little of the worker. A tripped worker tries a new
+    task now and then, and any success ends the run. So does `outage_timeout` without a failure.
     """
 
     def __init__(self) -> None:
-        self.failure: Failure | None = None
-        """The last cause, while tripped."""
-        self._run = 0
-        self._tasks: set[Task] = set()
-        self._pause = 0.0
-        self._until = -math.inf
+        self.has_lasted = False
+        """The last deploy that failed was tried `outage_timeout` or more after the first failure."""
+        self._has_succeeded = False
+        self._tasks = 0
+        self._since = 0.0
+        self._failed_at = -math.inf
+        self._deployed_at = -math.inf
 
-    def succeeded(self) -> None:
-        self.failure = None
-        self._run = 0
-        self._tasks.clear()
-        self._pause = 0.0
-        self._until = -math.inf
-
-    def failed(self, task: Task, failure: Failure, now: float) -> None:
-        self._run += 1
-        if len(self._tasks) < TASKS_TO_BLAME_BUNDLE:
-            self._tasks.add(task)
-        if self._run >= FAILURES_TO_TRIP:
-            self.failure = Failure(failure.kind, f"deploys keep failing. The last cause: {failure.reason}")
-            if now >= self._until:
-                self._pause = min(LONGEST_PAUSE, self._pause * 2 or FIRST_PAUSE)
-                self._until = now + self._pause
-
-    def refusal(self, task: Task, now: float) -> Failure | None:
-        paused = now < self._until and (self._blames_bundle or task in self._tasks)
-        return self.failure if paused else None
-
-    def is_probing(self, now: float) -> bool:
-        return self.failure is not None and self._blames_bundle and now >= self._until
+    def deploying(self, now: float) -> None:
+        self._deployed_at = now
 
     @property
-    def _blames_bundle(self) -> bool:
-        return len(self._tasks) >= TASKS_TO_BLAME_BUNDLE
+    def is_proven(self) -> bool:
+        """It has deployed, and has not tripped since. So its failure says something of a task."""
+        return self._has_succeeded and self._tasks < TASKS_TO_TRIP
+
+    def succeeded(self) -> None:
+        self._has_succeeded = True
+        self._tasks = 0
+
+    def failed(self, tried_at: float, now: float, outage_timeout: float) -> None:
+        if not self._tasks or tried_at - self._failed_at > outage_timeout:
+            self._tasks = 0
+            self._since = now
+        self._tasks += 1
+        self._failed_at = now
+        self.has_lasted = tried_at - self._since >= outage_timeout
+
+    def is_tripped(self, now: float, outage_timeout: float) -> bool:
+        return self._tasks >= TASKS_TO_TRIP and now - self._failed_at < outage_timeout
+
+    def is_pausing(self, now: float, outage_timeout: float) -> bool:
+        return self.is_tripped(now, outage_timeout) and now - self._deployed_at < outage_timeout * _PAUSE
 
 
 class Ceiling:

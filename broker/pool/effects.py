@@ -30,6 +30,13 @@ class Activate(NamedTuple):
     slot: Slot
 
 
+class TurnAway(NamedTuple):
+    """The episode's deploy came to nothing, and it waits for another."""
+
+    episode: PooledEpisode
+    reason: str
+
+
 class Mask(NamedTuple):
     """The pool has ended the episode."""
 
@@ -47,6 +54,8 @@ class Evict(NamedTuple):
     episode: PooledEpisode
     slot: Slot
     failure: Failure
+    crowd: int
+    """How many episodes the worker had."""
 
 
 class Remove(NamedTuple):
@@ -55,4 +64,4 @@ class Remove(NamedTuple):
     worker: PooledWorker
 
 
-PoolEffect = Admit | Grant | Deploy | Activate | Mask | TearDown | Evict | Remove
+PoolEffect = Admit | Grant | Deploy | Activate | TurnAway | Mask | TearDown | Evict | Remove

@@ -4,7 +4,7 @@
 
 1. A slot is held from the decision to deploy until the worker reports the teardown, so a source never sees more than
    its capacity, and every deploy is followed by exactly one teardown unless its worker is gone.
-2. No slot stays free while an episode in line may take it.
+2. No slot stays free while an episode in line may take it, except by the last two rules.
 3. An episode ends exactly once: by `end`, or by a `Mask` effect.
 4. A seed is answered at once while fewer than `max_queue` answered episodes wait, and is held back otherwise.
 5. A queued episode whose caller has gone, or has long been silent, is set aside. It keeps its place for when the
@@ -12,7 +12,10 @@
 6. Warm episodes take only slots that nobody wants, are claimed once, and give way to demand.
 7. A retry ends the episodes of its earlier attempts, and takes their place in the queue. A seed of an attempt that has
    been retried takes no slot.
-8. Of a bundle's isolated episodes, one at a time is in line or deployed.
+8. An episode whose deploy failed is deployed again, ahead of the queue, until its task counts as broken (`retries.py`).
+   The queue waits for a worker whose deploys keep failing (`backoff.py`), and is masked once they have failed on every
+   worker for `outage_timeout`.
+9. Suspects are deployed ahead of the queue, on a worker that takes no others (`quarantine.py`).
 
 Each method is an event. What must be done about it is appended to `effects`, for the caller to carry out in order.
 """
@@ -24,7 +27,7 @@ from collections.abc import Iterable, Mapping
 
 from broker.episodes import MIB, Attempt, Failure, Kind, Task
 from broker.pool.attempts import Attempts
-from broker.pool.effects import Activate, Admit, Deploy, Evict, Grant, Mask, PoolEffect, Remove, TearDown
+from broker.pool.effects import Activate, Admit, Deploy, Evict, Grant, Mask, PoolEffect, Remove, TearDown, TurnAway
 from broker.pool.queue import Job, Lane, Share
 from broker.pool.state import Bundle, Limits, PooledEpisode, PooledWorker, Slot, SlotState
 from broker.pool.warmth import Warmth, Wish
@@ -32,6 +35,8 @@ from broker.pool.warmth import Warmth, Wish
 MAX_WAITING = 1 << 17
 MAX_ROW_BYTES = 1024 * MIB
 _RETRIED = "the trainer has started a later attempt at this rollout."
+_FINAL = (Kind.BAD_ROW, Kind.TOO_LARGE)
+"""Failures that no later deploy would mend."""
 
 
 class Pool:
@@ -90,12 +95,14 @@ class Pool:
     def demand(self, bundle: Bundle) -> int:
         """Slots that the bundle would hold if it had the workers."""
         wanted = sum(lane.demand for lane in bundle.queue.contenders()) + len(self.bundles[bundle].wishes)
+        wanted += len(bundle.retries.due)
         return int(min(bundle.held + min(wanted, self.total - self.held), bundle.limits.capacity))
 
     def lose_worker(self, worker: PooledWorker, failure: Failure) -> None:
         """Its slots stay held until its episodes are back in line, or newer episodes would take them."""
         worker.usable = False
-        self.effects.extend(Evict(slot.episode, slot, failure) for slot in worker.held.values() if slot.episode)
+        lost = [(slot.episode, slot) for slot in worker.held.values() if slot.episode]
+        self.effects.extend(Evict(episode, slot, failure, len(lost)) for episode, slot in lost)
         self.effects.append(Remove(worker))
 
     def remove_worker(self, worker: PooledWorker, now: float) -> None:
@@ -153,8 +160,8 @@ class Pool:
             self.settle(now)
 
     def set_aside(self, episode: PooledEpisode) -> None:
-        if episode not in episode.bundle.isolated:  # others wait for its turn to pass
-            episode.bundle.queue.discard(episode)
+        episode.bundle.queue.discard(episode)
+        episode.bundle.retries.discard(episode)
 
     def work(self, episode: PooledEpisode, now: float, *, scoring: bool = False) -> None:
         """A call or scoring begins, and the idle clock stops."""
@@ -171,17 +178,17 @@ class Pool:
         self._end(episode)
         self.settle(now)
 
-    def requeue(self, episode: PooledEpisode, now: float, *, isolate: bool = False) -> None:
-        """The episode gives up its deployment, and waits for another in its old place."""
+    def requeue(self, episode: PooledEpisode, now: float, *, company: int = 0) -> None:
+        """The episode gives up its deployment, and waits for another: in its old place, or in quarantine."""
         self._detach(episode)
-        if isolate:
-            episode.bundle.isolated[episode] = None
+        if company:
+            episode.bundle.quarantine.line_up(episode, company, now)
         self._enqueue(episode, now)
         self.settle(now)
 
     def acquit(self, episode: PooledEpisode, now: float) -> None:
-        """An isolated episode has done no harm, so the next has its turn."""
-        self._end_isolation(episode)
+        """A suspect has done no harm, so the next has its turn."""
+        episode.bundle.quarantine.discard(episode)
         self.settle(now)
 
     def mask_waiting(self, bundle: Bundle, failure: Failure) -> None:
@@ -207,28 +214,26 @@ class Pool:
     def deployed(self, slot: Slot, now: float) -> None:
         if slot.state is SlotState.STARTING:
             self._stop_deploying(slot)
-            slot.worker.bundle.breaker.succeeded()
+            slot.worker.breaker.succeeded()
+            for episode in slot.worker.bundle.retries.succeeded(slot.task):
+                self._line_up(episode)
             slot.state = SlotState.WARM
             if slot.episode:
                 self._activate(slot.episode, slot, now)
             self.settle(now)
 
     def deploy_failed(self, slot: Slot, failure: Failure, now: float) -> None:
-        if failure.kind != Kind.BAD_ROW:
-            slot.worker.bundle.breaker.failed(slot.task, failure, now)
-        if slot.episode:
-            self._mask(slot.episode, failure.kind, failure.reason)
-        self.discard(slot, now)
+        self._deploy_failed(slot, failure, slot.worker.bundle.deploying.since[slot], now)
 
     def refused(self, slot: Slot, now: float) -> None:
         """The source has no room. That is nobody's failure: the episode waits its turn."""
         bundle = slot.worker.bundle
-        episode = slot.episode
         bundle.ceiling.lower(bundle.held - bundle.closing - 1, now)
-        if episode:
-            self._detach(episode)
-            bundle.waiting.resume(episode, episode.queued_at)
-            bundle.queue.add(episode)
+        if episode := slot.episode:
+            self._turn_away(episode, "its source had no room.")
+            if company := bundle.quarantine.companies.get(episode):
+                bundle.quarantine.line_up(episode, company, now)
+            self._line_up(episode)
         self.discard(slot, now)
 
     def discard(self, slot: Slot, now: float) -> None:
@@ -260,16 +265,22 @@ class Pool:
                 self._mask(episode, Kind.QUEUE_TIMEOUT, f"{reason}; the bundle has {bundle.capacity}.")
             for slot in bundle.deploying.expired(now, limits.deploy_timeout):
                 reason = f"the deploy outlasted deploy-timeout ({limits.deploy_timeout:g} s)."
-                self.deploy_failed(slot, Failure(Kind.DEPLOY_FAILED, reason), now)
+                self._deploy_failed(slot, Failure(Kind.DEPLOY_FAILED, reason), tried_at=now, now=now)
             for episode in bundle.busy.expired(now, limits.call_timeout):
                 what = "scoring" if episode.slot and episode.slot.state is SlotState.SCORING else "a tool call"
                 self._mask(episode, Kind.CALL_TIMEOUT, f"{what} outlasted call-timeout ({limits.call_timeout:g} s).")
             self._expire_warmth(bundle, now)
+            bundle.retries.tick(now, limits)
             bundle.ceiling.probe(bundle.capacity, now)
         self.settle(now)
 
     def settle(self, now: float) -> None:
         """Hands out every slot that may be handed out."""
+        for bundle in self.bundles:
+            if bundle.quarantine.companies:
+                self._serve_suspects(bundle, now)
+            if bundle.retries.due:
+                self._serve_retries(bundle, now)
         while self.held < self.total and self._serve_one(now):
             pass
         for bundle in self.bundles:
@@ -289,14 +300,44 @@ class Pool:
         if not choices:
             return False
         _, bundle, lanes, worker = min(choices, key=lambda choice: choice[0])
-        episode = bundle.queue.take(lanes)
-        if failure := bundle.breaker.refusal(episode.task, now):
-            self._mask(episode, failure.kind, failure.reason)
+        is_sample = worker.breaker.is_tripped(now, bundle.limits.outage_timeout)
+        episode = bundle.queue.take_any(lanes) if is_sample else bundle.queue.take(lanes)
+        if failing := bundle.retries.of(episode.task):
+            failing.episodes[episode] = None
         else:
-            slot = self._occupy(worker, next(self._numbers), episode.task, now)
-            self._grant(episode, slot, now)
-            self.effects.append(Deploy(slot))
+            worker.breaker.deploying(now)
+            self._deploy(episode, worker, now)
         return True
+
+    def _serve_suspects(self, bundle: Bundle, now: float) -> None:
+        quarantine = bundle.quarantine
+        quarantine.choose_worker(bundle.workers.values(), now)
+        while quarantine.worker and (suspect := quarantine.next_up()) and self._may_have_slot(suspect):
+            if bundle.place_among([quarantine.worker]) is None:
+                return
+            quarantine.take(suspect)
+            self._deploy(suspect, quarantine.worker, now)
+
+    def _serve_retries(self, bundle: Bundle, now: float) -> None:
+        due = bundle.retries.due
+        while due:
+            failing = next(iter(due))
+            episode = next(iter(failing.episodes))
+            witnesses = failing.witnesses(bundle.at_large()) if failing.is_overdue(now, bundle.limits) else []
+            worker = bundle.place_among(witnesses or bundle.at_large(), shunned=failing.workers)
+            if worker is None or not self._may_have_slot(episode):
+                due.move_to_end(failing)
+                return
+            bundle.retries.probe_with(failing, self._deploy(episode, worker, now))
+
+    def _may_have_slot(self, episode: PooledEpisode) -> bool:
+        return self.held < self.total and episode.lane.job.has_room
+
+    def _deploy(self, episode: PooledEpisode, worker: PooledWorker, now: float) -> Slot:
+        slot = self._occupy(worker, next(self._numbers), episode.task, now)
+        self._grant(episode, slot, now)
+        self.effects.append(Deploy(slot))
+        return slot
 
     def _balance_warmth(self, now: float) -> None:
         demand = {bundle: sum(lane.demand for lane in bundle.queue.contenders()) for bundle in self.bundles}
@@ -312,7 +353,8 @@ class Pool:
                     break
                 wish = warmth.wishes.clock.oldest()
                 warmth.wishes.discard(wish)
-                if not bundle.breaker.refusal(wish.task, now):
+                if not bundle.retries.of(wish.task):
+                    worker.breaker.deploying(now)
                     slot = self._occupy(worker, next(self._numbers), wish.task, now)
                     warmth.spares.add(slot, now)
                     self.effects.append(Deploy(slot))
@@ -323,6 +365,39 @@ class Pool:
             warmth.wishes.discard(wish)
         for slot in warmth.spares.clock.expired(now, bundle.limits.warm_timeout):
             self._tear_down(slot)
+
+    # Failed deploys
+
+    def _deploy_failed(self, slot: Slot, failure: Failure, tried_at: float, now: float) -> None:
+        """`tried_at` is the last moment at which the source is known to have been failing."""
+        if failure.kind not in _FINAL and slot.worker.bundle.limits.outage_timeout:
+            self._try_again(slot, failure, tried_at, now)
+        elif slot.episode:
+            self._mask(slot.episode, failure.kind, failure.reason)
+        self.discard(slot, now)
+
+    def _try_again(self, slot: Slot, failure: Failure, tried_at: float, now: float) -> None:
+        bundle = slot.worker.bundle
+        breaker = slot.worker.breaker
+        is_oldest = slot is bundle.deploying.oldest()  # else a slow deploy may yet show that the source works
+        is_new = bundle.retries.of(slot.task) is None
+        failing = bundle.retries.failed(slot, failure, now, bundle.limits)
+        if episode := slot.episode:
+            self._turn_away(episode, f"its deploy failed: {failure.reason}")
+            bundle.quarantine.discard(episode)
+            failing.episodes[episode] = None
+        if is_new:
+            breaker.failed(tried_at, now, bundle.limits.outage_timeout)
+        if is_new and is_oldest and breaker.has_lasted and bundle.is_backing_off(now):
+            self.mask_waiting(bundle, Failure(failure.kind, f"deploys keep failing. The last cause: {failure.reason}"))
+        elif failing.is_overdue(tried_at, bundle.limits) and not failing.witnesses(bundle.at_large()):
+            for waiting in list(failing.episodes):
+                self._mask(waiting, failure.kind, failure.reason)
+
+    def _turn_away(self, episode: PooledEpisode, reason: str) -> None:
+        self.effects.append(TurnAway(episode, reason))
+        self._detach(episode)
+        episode.bundle.waiting.resume(episode, episode.queued_at)
 
     # The bookkeeping of each transition
 
@@ -347,8 +422,7 @@ class Pool:
 
     def _take_spare_or_queue(self, episode: PooledEpisode, now: float) -> None:
         warmth = self.bundles[episode.bundle]
-        job = episode.lane.job
-        if job.held < job.share.cap and (spare := warmth.spares.take(episode.task)):
+        if episode.lane.job.has_room and (spare := warmth.spares.take(episode.task)):
             self._grant(episode, spare, now)
         else:
             warmth.wishes.take(episode.task)  # it is too late to be ahead of this one
@@ -360,22 +434,13 @@ class Pool:
         self._line_up(episode)
 
     def _line_up(self, episode: PooledEpisode) -> bool:
-        """Returns whether the episode is in line: it may have a slot, or be isolated behind another."""
+        """Returns whether the episode is in line: it may have a slot, or be a suspect."""
         bundle = episode.bundle
-        if episode not in bundle.waiting:
-            return False
-        if episode in bundle.isolated and episode is not next(iter(bundle.isolated)):
+        if episode not in bundle.waiting or episode in bundle.quarantine.companies:
             return False
         bundle.idle.stop(episode)
         bundle.queue.add(episode)
         return True
-
-    def _end_isolation(self, episode: PooledEpisode) -> None:
-        isolated = episode.bundle.isolated
-        if episode in isolated:
-            del isolated[episode]
-            if isolated:
-                self._line_up(next(iter(isolated)))
 
     def _admit(self, episode: PooledEpisode) -> None:
         if episode.bundle.unanswered.stop(episode):
@@ -412,7 +477,7 @@ class Pool:
 
     def _detach(self, episode: PooledEpisode) -> None:
         bundle = episode.bundle
-        bundle.queue.discard(episode)
+        self.set_aside(episode)
         for clock in (bundle.waiting, bundle.unanswered, bundle.busy, bundle.idle):
             clock.stop(episode)
         if slot := episode.slot:
@@ -428,7 +493,7 @@ class Pool:
         if not episode.ended:
             episode.ended = True
             self._detach(episode)
-            self._end_isolation(episode)
+            episode.bundle.quarantine.discard(episode)
             if episode.attempt:
                 self._attempts.discard(episode, episode.attempt)
             episode.bundle.row_bytes -= len(episode.task.row)

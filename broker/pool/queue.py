@@ -6,6 +6,7 @@ owed beyond that is carried forward as credit: weights of 3 to 1 then hold even 
 
 import heapq
 import math
+import random
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
@@ -23,6 +24,10 @@ class Job:
     held: int = 0
     """Slots, across bundles."""
     lanes: int = 0
+
+    @property
+    def has_room(self) -> bool:
+        return self.held < self.share.cap
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +62,7 @@ class FairQueue(Generic[Item]):
     def __init__(self) -> None:
         self._lanes: dict[Lane, None] = {}
         self._by_rank: dict[int, Item] = {}
+        self._chance = random.Random(0)
 
     def add(self, item: Item) -> None:
         if item.rank not in self._by_rank:
@@ -78,7 +84,7 @@ class FairQueue(Generic[Item]):
 
     def contenders(self) -> list[Lane]:
         """The jobs that have an episode in line and may take another slot."""
-        return [lane for lane in self._lanes if lane.job.held < lane.job.share.cap]
+        return [lane for lane in self._lanes if lane.job.has_room]
 
     def take(self, contenders: list[Lane]) -> Item:
         lane = contenders[0] if len(contenders) == 1 else _choose(contenders)
@@ -86,6 +92,15 @@ class FairQueue(Generic[Item]):
         while lane.ranks[0] not in lane.in_line:
             heapq.heappop(lane.ranks)
         item = self._by_rank[heapq.heappop(lane.ranks)]
+        self.discard(item)
+        return item
+
+    def take_any(self, contenders: list[Lane]) -> Item:
+        """A sample of the whole queue, whose head may be nothing but broken tasks."""
+        lane = self._chance.choice(contenders)
+        while (rank := self._chance.choice(lane.ranks)) not in lane.in_line:
+            pass
+        item = self._by_rank[rank]
         self.discard(item)
         return item
 

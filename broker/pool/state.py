@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 from broker.episodes import Attempt, Task
 from broker.pool.backoff import Breaker, Ceiling
 from broker.pool.clock import Clock
+from broker.pool.quarantine import Quarantine
 from broker.pool.queue import FairQueue, Lane
+from broker.pool.retries import Retries
 
 
 class SlotState(StrEnum):
@@ -35,6 +37,8 @@ class Limits:
     warm_timeout: float
     max_deploys: int | None = None
     """On one host. None leaves it to each worker."""
+    outage_timeout: float = 0.0
+    """How long failed deploys are tried again. With 0 they are not."""
 
 
 @dataclass(eq=False, slots=True)
@@ -69,6 +73,10 @@ class Slot:
     """None while it is a spare, which is a warm episode that nobody has claimed, and while it closes."""
     lane: Lane | None = None
 
+    @property
+    def is_starting(self) -> bool:
+        return self.state is SlotState.STARTING
+
 
 @dataclass(eq=False, slots=True)
 class PooledWorker:
@@ -79,6 +87,7 @@ class PooledWorker:
     max_deploys: float = math.inf
     usable: bool = False
     held: dict[int, Slot] = field(default_factory=dict)
+    breaker: Breaker = field(default_factory=Breaker)
 
     @property
     def size(self) -> int:
@@ -92,7 +101,8 @@ class Bundle:
     workers: dict[str, PooledWorker] = field(default_factory=dict)
     lanes: dict[str, Lane] = field(default_factory=dict)
     queue: FairQueue[PooledEpisode] = field(default_factory=FairQueue)
-    breaker: Breaker = field(default_factory=Breaker)
+    retries: Retries = field(default_factory=Retries)
+    quarantine: Quarantine = field(default_factory=Quarantine)
     ceiling: Ceiling = field(default_factory=Ceiling)
     held: int = 0
     closing: int = 0
@@ -100,11 +110,9 @@ class Bundle:
     deploys: Counter[str] = field(default_factory=Counter)
     """In progress, by host."""
     waiting: Clock[PooledEpisode] = field(default_factory=Clock)
-    """Every episode without a slot, in line or set aside."""
+    """Every episode without a slot: in line, set aside, of a failing task, or in quarantine."""
     unanswered: Clock[PooledEpisode] = field(default_factory=Clock)
     """Those of them whose seed is held back."""
-    isolated: dict[PooledEpisode, None] = field(default_factory=dict)
-    """Episodes that may have killed a worker, in the order in which they take their turns."""
     deploying: Clock[Slot] = field(default_factory=Clock)
     busy: Clock[PooledEpisode] = field(default_factory=Clock)
     idle: Clock[PooledEpisode] = field(default_factory=Clock)
@@ -119,20 +127,34 @@ class Bundle:
         return min(self.capacity, self.ceiling.slots) - self.held
 
     def place(self, now: float) -> PooledWorker | None:
-        """The least loaded worker that may start a deploy now."""
+        """Where an episode from the queue may be deployed now."""
+        patience = self.limits.outage_timeout
+        return self.place_among([each for each in self.at_large() if not each.breaker.is_pausing(now, patience)])
+
+    def place_among(
+        self, workers: Iterable[PooledWorker], shunned: Container[PooledWorker] = ()
+    ) -> PooledWorker | None:
+        """The least loaded of them that may start a deploy now, and a shunned one only if no other may."""
         if self.held >= min(self.limits.capacity, self.ceiling.slots):
             return None
-        if self.deploying and self.breaker.is_probing(now):
-            return None
         best = None
-        least_load = 1.0
-        for worker in self.workers.values():
+        best_rank = math.inf
+        for worker in workers:
             load = len(worker.held) / worker.size
+            rank = load + (worker in shunned)
             most_deploys = self.limits.max_deploys or worker.max_deploys
-            if load < least_load and worker.usable and self.deploys[worker.host] < most_deploys:
+            if load < 1 and rank < best_rank and self.deploys[worker.host] < most_deploys:
                 best = worker
-                least_load = load
+                best_rank = rank
         return best
+
+    def at_large(self) -> list[PooledWorker]:
+        """The workers that take any episode."""
+        return [worker for worker in self.workers.values() if worker.usable and worker is not self.quarantine.worker]
+
+    def is_backing_off(self, now: float) -> bool:
+        workers = self.at_large()
+        return bool(workers) and all(each.breaker.is_tripped(now, self.limits.outage_timeout) for each in workers)
 
     def slots(self) -> Iterator[Slot]:
         for worker in self.workers.values():

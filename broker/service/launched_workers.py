@@ -29,6 +29,10 @@ class LaunchedWorkers:
         return self._core.pool.demand(self._workers.served.pooled)
 
     @property
+    def has_suspects(self) -> bool:
+        return bool(self._workers.served.pooled.quarantine.companies)
+
+    @property
     def failed_starts(self) -> int:
         return self._workers.failed_starts
 

@@ -38,6 +38,10 @@ class WorkerSet(Protocol):
         """Slots that the bundle would hold if it had the workers."""
 
     @property
+    def has_suspects(self) -> bool:
+        """Episodes that may kill workers are in quarantine, and want a worker of their own."""
+
+    @property
     def failed_starts(self) -> int:
         """Workers in a row that ended before they were ready."""
 

@@ -52,7 +52,7 @@ class LocalLauncher:
             while self._children or not worker_set.closing.is_set():
                 for worker_id, child in list(self._children.items()):
                     await self._look_at(worker_id, child)
-                self._keep(0 if worker_set.closing.is_set() else worker_set.table.workers)
+                self._keep(self._wanted())
                 await asyncio.sleep(POLL_INTERVAL)
         finally:
             for child in self._children.values():
@@ -71,6 +71,12 @@ class LocalLauncher:
             del self._children[worker_id]
             self._exited_at = time.monotonic()
             self._worker_set.exited(worker_id, cause)
+
+    def _wanted(self) -> int:
+        worker_set = self._worker_set
+        if worker_set.closing.is_set() or not worker_set.table.workers:
+            return 0
+        return worker_set.table.workers + worker_set.has_suspects
 
     def _keep(self, wanted: int) -> None:
         worker_set = self._worker_set

@@ -14,7 +14,7 @@ NO_SUCH_TASK = 99
 )
 @pytest.mark.parametrize("kind", [Kind.BAD_ROW, Kind.DEPLOY_FAILED, Kind.EXPIRED])
 def test_names_that_are_known_from_the_start_are_in_the_first_mask(named_by, kind):
-    world = ready_world(idle_timeout=10, **named_by)
+    world = ready_world(idle_timeout=10, outage_timeout=0, **named_by)
     rollout = world.rollout(index=NO_SUCH_TASK if kind == Kind.BAD_ROW else 0)
     world.step(rollout, trouble=lambda _: kind if kind == Kind.DEPLOY_FAILED else None)
     world.settle(trouble=lambda _: kind if kind == Kind.DEPLOY_FAILED else None)

@@ -12,7 +12,9 @@ BUNDLES = ("main", "other")
 
 
 def fail_deploys(world):
-    world.settle(trouble=lambda worker: Kind.DEPLOY_FAILED if worker.bundle == "main" else None)
+    for _ in range(40):
+        world.settle(trouble=lambda worker: Kind.DEPLOY_FAILED if worker.bundle == "main" else None)
+        world.pass_time(1)
 
 
 def outlast_the_timeout(world):
@@ -21,6 +23,7 @@ def outlast_the_timeout(world):
 
 
 def kill_the_worker(world):
+    world.settle()
     world.kill_worker(world.workers[0])
 
 

@@ -42,6 +42,7 @@ class Histories(RuleBasedStateMachine):
         replay_attempts=st.sampled_from([1, 3]),
         max_queue=st.sampled_from([0, 2, 100]),
         max_held=st.sampled_from([0, 2]),
+        outage_timeout=st.sampled_from([0, 30]),
         seed=picks,
     )
     def start(self, seed, max_held, **options):

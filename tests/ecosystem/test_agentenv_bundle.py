@@ -27,7 +27,8 @@ class Served:
         config = stack.folder / "broker.toml"
         config.write_text(f'[bundles.workshop]\nsource = "{bundles.WORKSHOP}"\nreward = "value"\n')
         folders = bundles.failing_deploy(stack.folder / "broken"), bundles.second_turn_tool(stack.folder / "growing")
-        self.broker = await stack.broker(f"--config={config}", *folders, "--workers=1", source=None)
+        flags = "--workers=1", "--outage-timeout=0"
+        self.broker = await stack.broker(f"--config={config}", *folders, *flags, source=None)
         names = ("workshop", "broken", "growing")
         facades = await asyncio.gather(*(stack.facade(self.broker, f"--bundle={name}") for name in names))
         self.workshop, self.broken, self.growing = facades

@@ -109,7 +109,8 @@ def workshop_with_a_failing_task(folder):
 
 @pytest.mark.parametrize("mcp", [False, True], ids=["direct", "mcp"])
 async def test_verifiers_gets_agentenvs_own_rewards_and_an_error_for_a_failed_deploy(stack, evaluate, reference, mcp):
-    broker = await stack.broker("--reward=value", "--workers=1", source=workshop_with_a_failing_task(stack.folder))
+    flags = "--reward=value", "--workers=1", "--outage-timeout=0"
+    broker = await stack.broker(*flags, source=workshop_with_a_failing_task(stack.folder))
     facade = await stack.facade(broker, "--masked-as-error", *["--mcp"] * mcp)
     rows = [row for row in await rows_of(broker) if row["task_id"] in (*TASKS, "to-2")]
     if mcp:  # so that they can only come from /mcp

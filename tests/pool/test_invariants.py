@@ -14,7 +14,7 @@ from broker.pool.queue import Share
 from broker.pool.state import Limits, SlotState
 
 CAPS = {"a": math.inf, "b": math.inf, "capped": 2}
-picks, tasks = st.integers(0, 50), st.builds(Task, st.just("all"), st.integers(0, 3))
+picks, tasks = st.integers(0, 50), st.builds(Task, st.just("all"), st.integers(0, 7))
 
 
 class Histories(RuleBasedStateMachine):
@@ -23,11 +23,12 @@ class Histories(RuleBasedStateMachine):
         total=st.sampled_from([2, 5, math.inf]),
         max_queue=st.integers(0, 3),
         max_deploys=st.sampled_from([1, 2, None]),
+        outage_timeout=st.sampled_from([0, 4, 30]),
     )
-    def start(self, capacity, total, max_queue, max_deploys):
+    def start(self, capacity, total, max_queue, max_deploys, outage_timeout):
         self.pool, self.now = Pool(), 0
         self.pool.configure(total, {"a": Share(weight=3), "capped": Share(cap=2)})
-        limits = Limits(capacity, 3, max_queue, 60, 20, 10, 30, 40, max_deploys)
+        limits = Limits(capacity, 3, max_queue, 60, 20, 10, 30, 40, max_deploys, outage_timeout)
         self.bundles = [self.pool.add_bundle(name, limits) for name in "xy"]
         self.episodes, self.aside = [], set()
         self.admits, self.ends, self.grants = Counter(), Counter(), Counter()
@@ -55,7 +56,9 @@ class Histories(RuleBasedStateMachine):
             elif isinstance(effect, Grant):
                 self.grants[effect.slot] += 1
                 assert self.grants[effect.slot] == 1, "a deployment is never reused"
-                assert self.admits[effect.episode] and effect.episode not in self.aside
+                is_suspect = effect.episode in effect.episode.bundle.quarantine.companies
+                assert self.admits[effect.episode] and (is_suspect or effect.episode not in self.aside)
+                self.aside.discard(effect.episode)
                 assert effect.slot.task == effect.episode.task
             elif isinstance(effect, Deploy):
                 assert effect.slot not in self.deployed
@@ -74,13 +77,17 @@ class Histories(RuleBasedStateMachine):
         worker.usable = True
         self.pool.settle(self.now)
 
-    @rule(pick=picks, replay=st.booleans())
-    def lose_worker(self, pick, replay):
+    @rule(pick=picks, replay=st.booleans(), company=st.sampled_from([0, 0, 1, 2]))
+    def lose_worker(self, pick, replay, company):
         if worker := self.choose((w for bundle in self.bundles for w in bundle.workers.values()), pick):
             worker.usable = False
             slots = list(worker.held.values())
             for episode in [slot.episode for slot in slots if slot.episode]:
-                self.pool.requeue(episode, self.now) if replay else self.end(episode)
+                if replay:
+                    company = company or episode.bundle.quarantine.companies.get(episode, 0)
+                    self.pool.requeue(episode, self.now, company=company)
+                else:
+                    self.end(episode)
             self.pool.remove_worker(worker, self.now)
             self.carry_out()
             for slot in slots:
@@ -108,6 +115,7 @@ class Histories(RuleBasedStateMachine):
         if slot := self.choose(self.in_state(SlotState.ACTIVE), pick):
             if what == "rest":
                 self.pool.rest(slot.episode, self.now)
+                self.pool.acquit(slot.episode, self.now)
             else:
                 self.pool.work(slot.episode, self.now, scoring=what == "score")
 
@@ -159,16 +167,21 @@ class Histories(RuleBasedStateMachine):
             assert len(slots) <= bundle.limits.capacity
             assert max(by_worker.values(), default=0) <= 3 and max(deploys.values(), default=0) <= most_deploys
 
+            companies = [company for episode, company in bundle.quarantine.companies.items() if episode.slot]
+            assert len(companies) <= min(companies, default=0), "a suspect has too much company"
+
             waiting = [e for e in self.open() if e.bundle is bundle and not e.slot and e not in self.aside]
+            waiting = [e for e in waiting if e not in bundle.quarantine.companies and not bundle.retries.of(e.task)]
             if not any(by_job[e.lane.job.name] < CAPS[e.lane.job.name] for e in waiting):
                 continue
             room = (
                 len(slots) < min(bundle.limits.capacity, bundle.ceiling.slots) and len(self.deployed) < self.pool.total
             )
-            free = [w for w in bundle.workers.values() if by_worker[w] < 3]
-            probing = deploys and bundle.breaker.is_probing(self.now)
-            assert probing or not (room and any(deploys[w.host] < most_deploys for w in free)), "a slot idles"
-            if not (room and free) and any(slot.state is SlotState.WARM for slot in slots):
+            sound = [w for w in bundle.at_large() if not w.breaker.is_tripped(self.now, bundle.limits.outage_timeout)]
+            free = [w for w in sound if by_worker[w] < 3]
+            assert not (room and any(deploys[w.host] < most_deploys for w in free)), "a slot idles"
+            is_held_back = len(sound) < len(bundle.workers)
+            if not (room and free) and not is_held_back and any(slot.state is SlotState.WARM for slot in slots):
                 assert self.closing, "a warm episode stands in the way of demand"
 
     def teardown(self):

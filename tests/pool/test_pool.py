@@ -1,78 +1,15 @@
 import math
 import sys
-from collections import Counter, deque
-from dataclasses import replace
+from collections import Counter
 
 import pytest
 
-from broker.episodes import Failure, Kind, Task
+from broker.episodes import Kind, Task
 from broker.pool import pool as pool_module
 from broker.pool.effects import Admit, Deploy, Mask, TearDown
-from broker.pool.pool import Pool
 from broker.pool.queue import Share
-from broker.pool.state import Limits, SlotState
-
-LIMITS = Limits(
-    capacity=math.inf,
-    slots=1,
-    max_queue=10_000,
-    queue_timeout=1000,
-    deploy_timeout=50,
-    call_timeout=20,
-    idle_timeout=100,
-    warm_timeout=200,
-)
-BROKEN = Failure(Kind.DEPLOY_FAILED, "no image")
-
-
-class Rig:
-    def __init__(self, slots=1, **limits):
-        self.pool = Pool()
-        self.bundle = self.add_bundle("main", slots, **limits)
-        self.now = 0
-
-    def add_bundle(self, name, slots, **limits):
-        bundle = self.pool.add_bundle(name, replace(LIMITS, slots=slots, **limits))
-        self.pool.add_worker(bundle, name).usable = True
-        return bundle
-
-    def seed(self, job="job", index=0, bundle=None):
-        return self.pool.seed(bundle or self.bundle, "id", job, Task("all", index), self.now)
-
-    def take(self, kind):
-        effects = [effect for effect in self.pool.effects if isinstance(effect, kind)]
-        self.pool.effects = deque(effect for effect in self.pool.effects if not isinstance(effect, kind))
-        return effects
-
-    def finish(self, episode):
-        slot = episode.slot
-        self.pool.end(episode, self.now)
-        self.pool.closed(slot, self.now)
-
-    def fail(self, episode):
-        slot = episode.slot
-        self.pool.deploy_failed(slot, BROKEN, self.now)
-        self.pool.closed(slot, self.now)
-
-    def wait(self, seconds):
-        self.now += seconds
-        self.pool.tick(self.now)
-
-    def warm(self, *indexes):
-        self.pool.warm(self.bundle, [Task("all", index) for index in indexes], self.now)
-        slots = [effect.slot for effect in self.take(Deploy)]
-        for slot in slots:
-            self.pool.deployed(slot, self.now)
-        return slots
-
-    def jobs_served(self, count):
-        """Finishes the oldest episode `count` times, and lists whose episode took its slot."""
-        playing, served = deque(effect.slot.episode for effect in self.take(Deploy)), []
-        for _ in range(count):
-            self.finish(playing.popleft())
-            playing.extend(effect.slot.episode for effect in self.take(Deploy))
-            served.append(playing[-1].lane.job.name)
-        return served
+from broker.pool.state import SlotState
+from tests.pool.rig import Rig
 
 
 def test_a_closing_episode_still_holds_its_slot():
@@ -230,28 +167,16 @@ def test_a_full_source_keeps_the_episode_waiting_until_the_queue_timeout():
     assert (rig.now, rig.take(Mask)[0].failure.kind) == (5, Kind.QUEUE_TIMEOUT)
 
 
-def test_a_bundle_that_keeps_failing_fails_fast_and_then_recovers_through_one_probe():
-    rig = Rig(4)
-    for index in range(5):
-        rig.fail(rig.seed(index=index))
-    rig.pool.effects.clear()
-    assert rig.seed(index=9).ended
-    assert "no image" in rig.take(Mask)[0].failure.reason
-    assert not rig.take(Deploy)
-    assert rig.seed(bundle=rig.add_bundle("neighbour", 1)).slot
+def test_an_episode_that_claims_a_starting_spare_and_finds_the_source_full_waits():
+    rig = Rig()
+    rig.wait(5000)
+    rig.pool.warm(rig.bundle, [Task("all", 0)], rig.now)
+    episode = rig.seed()
+    spare = episode.slot
+    rig.pool.refused(spare, rig.now)
+    rig.pool.closed(spare, rig.now)
     rig.wait(1)
-    probe, behind = rig.seed(), rig.seed()
-    assert probe.slot and not behind.slot
-    rig.pool.deployed(probe.slot, rig.now)
-    assert behind.slot
-
-
-def test_one_broken_task_does_not_fail_the_others():
-    rig = Rig(4)
-    for _ in range(5):
-        rig.fail(rig.seed(index=3))
-    assert rig.seed(index=3).ended
-    assert rig.seed(index=4).slot
+    assert episode.slot and not episode.ended
 
 
 def test_a_warm_episode_is_claimed_once():

@@ -16,7 +16,7 @@ BATCH = 16_384
 @pytest.mark.parametrize(
     ("settings", "kind", "masked"),
     [
-        ("capacity = 8", Kind.DEPLOY_FAILED, BATCH),
+        ("capacity = 8\noutage-timeout = 1", Kind.DEPLOY_FAILED, BATCH),
         ("capacity = 8\nqueue-timeout = 3", Kind.QUEUE_TIMEOUT, BATCH - 8),
         (f"capacity = {BATCH}\nidle-timeout = 3", Kind.EXPIRED, BATCH),
     ],

@@ -138,7 +138,7 @@ async def test_a_queued_episode_whose_caller_has_gone_is_never_deployed(stack, s
 
 
 async def test_a_deploy_that_is_cancelled_or_times_out_is_torn_down(stack, session):
-    broker = await stack.broker("--deploy-timeout=2")
+    broker = await stack.broker("--deploy-timeout=2", "--outage-timeout=0")
     facade = await stack.facade(broker)
     stack.switch("hold-deploy")
     closed, late = [await Rollout(session, facade).seed() for _ in range(2)]
@@ -174,13 +174,28 @@ async def test_a_full_source_makes_the_episode_wait_its_turn(stack, session):
     await played
 
 
+async def test_the_queue_waits_out_a_short_outage_and_nothing_is_masked(stack, session):
+    broker = await stack.broker("--capacity=8", "--outage-timeout=120")
+    stack.switch("fail-deploy", text="no such image")
+    played = asyncio.create_task(play_all(session, [await stack.facade(broker)], 256))
+
+    def a_task_has_been_tried_again():
+        tasks = [words[2] for words in stack.events("start")]
+        return len(set(tasks)) >= 5 and len(set(tasks)) < len(tasks)
+
+    await until(a_task_has_been_tried_again)
+    stack.switch("fail-deploy", on=False)
+    await played
+    await until_usage(broker, scored=256, masked=[], held_slots=0)
+
+
 async def test_a_failing_bundle_fails_fast_with_the_last_cause_and_recovers_by_itself(stack, session):
-    broker = await stack.broker("--capacity=2")
+    broker = await stack.broker("--capacity=2", "--outage-timeout=1")
     facade = await stack.facade(broker)
     stack.switch("fail-deploy", text="no such image")
     for verdict in await asyncio.gather(*(Rollout(session, facade, row(n % 32)).count_to(1) for n in range(200))):
         assert_masked(verdict, Kind.DEPLOY_FAILED, "no such image")
-    assert len(stack.events("start")) < 50
+    assert len(stack.events("start")) < 200
     stack.switch("fail-deploy", on=False)
 
     async def scores():

@@ -132,16 +132,39 @@ async def test_an_episode_that_answers_differently_on_replay_is_masked_as_diverg
 
 
 async def test_a_poisonous_episode_is_capped_and_its_neighbours_are_rescued(stack, session):
-    attempts = 2
-    broker = await stack.broker("--replay", f"--replay-attempts={attempts}", "--capacity=16")
+    broker = await stack.broker("--replay", "--replay-attempts=2", "--capacity=16")
     facade = await stack.facade(broker)
     finish = await in_mid_play(stack, session, facade, 8)  # half of them are at work at every crash
     poison = await Rollout(session, facade).seed()
     crash = asyncio.create_task(poison.call("act", {"do": "crash"}))
-    await until(lambda: len(stack.events("crash")) == attempts)
+    await until(lambda: len(stack.events("crash")) == 2)
     await asyncio.gather(finish(), crash)
-    assert_masked(await poison.verify(), Kind.LOST, f"each of {attempts} replays")
-    assert len(stack.events("crash")) == 1 + attempts
+    assert_masked(await poison.verify(), Kind.LOST, "It was lost again on each of")
+    assert len(stack.events("crash")) <= 5
+
+
+async def test_a_suspect_gets_a_worker_of_its_own_while_the_others_play_on(stack, session):
+    broker = await stack.broker("--replay", "--replay-attempts=1")
+    facade = await stack.facade(broker)
+    stack.switch("hold-call")
+    poison = await Rollout(session, facade).seed()
+    crash = asyncio.create_task(poison.call("act", {"do": "crash", "while": "hold-call"}))
+    await until(lambda: stack.events("waiting"))
+    os.kill((await workers(broker))[0]["pid"], signal.SIGKILL)
+    await until(lambda: len(stack.events("waiting")) == 2)
+
+    neighbour = await Rollout(session, facade).seed()
+    await neighbour.call("increment")
+    stack.switch("hold-call", on=False)
+    await crash
+    assert_masked(await poison.verify(), Kind.LOST, "each of 1 replays")
+    assert (await neighbour.verify())["reward"] == 1
+    assert len(stack.events("increment")) == 1, "the neighbour was replayed"
+
+    async def one_worker_is_left():
+        return len(await workers(broker)) == 1
+
+    await until(one_worker_is_left)
 
 
 async def test_an_environment_that_is_lost_each_time_is_masked_in_the_end(stack, session):

@@ -161,7 +161,8 @@ class RayLauncher:
             return 0
         # Even with no demand, it takes a worker to learn the catalog, and to show that workers can start again.
         unproven = not self._started or worker_set.failed_starts > 0
-        return self._scale.wanted(worker_set.table, max(worker_set.demand, unproven), now)
+        wanted = self._scale.wanted(worker_set.table, max(worker_set.demand, unproven), now) + worker_set.has_suspects
+        return min(wanted, worker_set.table.max_workers or wanted)
 
     def _keep(self, driver: DriverLink, wanted: int) -> None:
         worker_set = self._worker_set
