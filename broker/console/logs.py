@@ -5,6 +5,7 @@ import logging
 from datetime import UTC, datetime
 
 from broker.console.options import LogOptions
+from broker.console.outlet import STDERR, Outlet
 from broker.console.text import printable
 
 _SUBJECTS = ("bundle", "job", "episode", "worker")
@@ -30,8 +31,32 @@ class _Formatter(logging.Formatter):
         return "\n  ".join(map(printable, [line, *trace.splitlines()]))
 
 
+class _Handler(logging.Handler):
+    """Drops what standard error does not take, and says how much once it takes lines again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._outlet = Outlet(STDERR)
+        self._dropped = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            line = self.format(record)
+        except Exception:
+            self.handleError(record)
+            return
+        if self._dropped and self._outlet.write(self._note_of_drops()):
+            self._dropped = 0
+        if not self._outlet.write(line):
+            self._dropped += 1
+
+    def _note_of_drops(self) -> str:
+        message = f"{self._dropped} log entries were dropped, since standard error did not take them"
+        return self.format(logging.makeLogRecord({"levelname": "WARNING", "msg": message}))
+
+
 def start_logging(options: LogOptions) -> None:
-    handler = logging.StreamHandler()
+    handler = _Handler()
     handler.setFormatter(_Formatter(options.log_json))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for ours in ("broker", "gym_facade"):
