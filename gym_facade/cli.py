@@ -14,7 +14,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     summary = "serve Gym's routes for one bundle"
     serve = commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False)
-    add_flags(serve, FacadeOptions)
+    add_flags(serve, FacadeOptions, tokens=["token"])
     serve.set_defaults(run=_serve)
     summary = "write a resources server that Gym launches, with its configs and rows"
     export = commands.add_parser("export", help=summary, description=summary, allow_abbrev=False)

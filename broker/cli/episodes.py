@@ -32,6 +32,8 @@ class EpisodesOptions(JsonOptions, DialOptions):
 
 def run(arguments: argparse.Namespace) -> None:
     options = read_options(EpisodesOptions, arguments)
+    if arguments.broker and not arguments.state_dir:  # the flag beats a variable that names some broker's folder
+        options = options.model_copy(update={"state_dir": None})
     limit = options.limit
     if limit is None:
         limit = 0 if options.as_json else 50

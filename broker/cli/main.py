@@ -11,31 +11,37 @@ from broker.console.process import new_parser, run_command
 from broker.settings import ServeOptions
 
 _SOURCE = "a folder or installed name (AgentEnv), http(s)://... (OpenEnv), gym+http://... or python:module:attribute"
+_ADMIN = ("admin_token", "token")
+_WORKER = ("worker_token",)
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = new_parser("episode-broker", "One shared pool of RL environment episodes.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(name: str, summary: str, model: type[Options], run: Callable[[Any], None]) -> argparse.ArgumentParser:
+    def add(
+        name: str, summary: str, model: type[Options], run: Callable[[Any], None], tokens: tuple[str, ...] = ()
+    ) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        add_flags(command, model)
+        add_flags(command, model, tokens)
         command.set_defaults(run=run)
         return command
 
     add("serve", "serve one or more bundles", ServeOptions, serve.run).add_argument(
         "sources", nargs="*", metavar="[NAME=]SOURCE", help=_SOURCE
     )
-    add("status", "show slots, queues and workers", status.StatusOptions, status.run)
-    add("warm", "deploy episodes ahead of their seeds", warm.WarmOptions, warm.run).add_argument(
+    add("status", "show slots, queues and workers", status.StatusOptions, status.run, _ADMIN)
+    add("warm", "deploy episodes ahead of their seeds", warm.WarmOptions, warm.run, _ADMIN).add_argument(
         "bundle", metavar="BUNDLE", help="the bundle's name"
     )
-    add("drain", "let open episodes finish, then end the broker", admin.DrainOptions, admin.drain)
-    add("reload", "make the broker read its config again", DialOptions, admin.reload)
-    add("episodes", "list episodes, or show one's timeline", episodes.EpisodesOptions, episodes.run).add_argument(
+    add("drain", "let open episodes finish, then end the broker", admin.DrainOptions, admin.drain, _ADMIN)
+    add("reload", "make the broker read its config again", DialOptions, admin.reload, _ADMIN)
+    add(
+        "episodes", "list episodes, or show one's timeline", episodes.EpisodesOptions, episodes.run, _ADMIN
+    ).add_argument(
         "episode", nargs="?", default="", metavar="EPISODE", help="an episode's id, as a masked verify reply gives it"
     )
-    add("worker", "add this host's slots to a broker's pool", worker.WorkerOptions, worker.run).add_argument(
+    add("worker", "add this host's slots to a broker's pool", worker.WorkerOptions, worker.run, _WORKER).add_argument(
         "source", nargs="?", default="", metavar="SOURCE", help="this host's copy (default: where the broker has it)"
     )
     add("check", "play one task of a source and report on it", check.CheckOptions, check.run).add_argument(

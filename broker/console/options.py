@@ -6,18 +6,28 @@ A flag beats a variable, which beats the file, which beats the field's default.
 import argparse
 import difflib
 import ipaddress
-import os
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic.fields import FieldInfo
 
+from broker.console import other_configs
+from broker.console.variables import ENV_PREFIX as ENV_PREFIX
+from broker.console.variables import read_variable, suits_another_command, token_file_setting, variable_for
 from broker.episodes import MAX_NAME_LENGTH, MIB, BrokerError
 
-ENV_PREFIX = "EPISODE_BROKER_"
 MAX_CONFIG_BYTES = MIB
 _MAX_COUNT = 1_000_000
 
@@ -50,7 +60,14 @@ def _not_a_boolean(value: object) -> object:
 
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
     folder: Path = (info.context or {}).get(info.field_name, Path())
-    return (folder / path.expanduser()).absolute()
+    return (folder / _with_home(path)).absolute()
+
+
+def _with_home(path: Path) -> Path:
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise ValueError("it is in the home of a user who does not exist") from None
 
 
 Address = Annotated[str, AfterValidator(_check_address)]
@@ -69,6 +86,14 @@ def option(default: Any, metavar: str, description: str) -> Any:
 
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _has_no_nul(cls, value: object) -> object:
+        """No path, address or argument can hold one."""
+        if isinstance(value, str) and "\0" in value:
+            raise ValueError("it must not hold a NUL character")
+        return value
 
 
 class LogOptions(Options):
@@ -98,7 +123,9 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def add_flags(parser: argparse.ArgumentParser, model: type[Options]) -> None:
+def add_flags(parser: argparse.ArgumentParser, model: type[Options], tokens: Sequence[str] = ()) -> None:
+    """`tokens` are those that the command presents to a broker, best first, such as `admin_token`."""
+    parser.set_defaults(tokens=tokens)
     parser.add_argument("--config", metavar="FILE", help="a TOML file with any of these flags as keys")
     for name, field in flags(model).items():
         flag = _flag(name)
@@ -111,18 +138,20 @@ def add_flags(parser: argparse.ArgumentParser, model: type[Options]) -> None:
 
 
 def config_path(arguments: argparse.Namespace) -> Path | None:
-    given = arguments.config or os.environ.get(ENV_PREFIX + "CONFIG")
-    return Path(given).expanduser().absolute() if given else None
+    given = arguments.config or read_variable("config")
+    try:
+        return _with_home(Path(given)).absolute() if given else None
+    except ValueError as error:
+        raise BrokerError(f"cannot read the config {given}: {error}. Check the path.") from None
 
 
 def read_options(model: type[Model], arguments: argparse.Namespace) -> Model:
     path = config_path(arguments)
-    values = _keys(model, _read_toml(path), str(path)) if path else {}
+    values = _from_config(model, path, arguments) if path else {}
     folders = dict.fromkeys(values, path.parent) if path else {}
     origins: dict[str, str] = {}
     for name in flags(model):
-        variable = ENV_PREFIX + name.upper()
-        weakest_first = {variable: os.environ.get(variable) or None, _flag(name): getattr(arguments, name)}
+        weakest_first = _from_variable(model, name, arguments.tokens) | {_flag(name): getattr(arguments, name)}
         for origin, value in weakest_first.items():
             if value is not None:
                 values[name] = value
@@ -133,6 +162,41 @@ def read_options(model: type[Model], arguments: argparse.Namespace) -> Model:
         return origins.get(key.replace("-", "_")) or f"{path}: {key}"
 
     return validated(model, values, origin_of, folders)
+
+
+def _from_config(model: type[Options], path: Path, arguments: argparse.Namespace) -> dict[str, Any]:
+    """From another command's config, only the way to the broker is taken."""
+    table = _read_toml(path)
+    config = {_field_name(key): value for key, value in table.items()}
+    known = _fields(model).keys()
+    is_for_every_command = not arguments.config
+    if other_configs.is_brokers(config.keys(), known):
+        if arguments.tokens:
+            return other_configs.from_brokers(config, arguments.tokens)
+        if is_for_every_command:
+            return {}
+    if is_for_every_command and other_configs.is_diallers(config.keys(), known):
+        return other_configs.from_diallers(config) if arguments.tokens else {}
+    return _keys(model, table, str(path))
+
+
+def _from_variable(model: type[Options], name: str, tokens: Sequence[str]) -> dict[str, str]:
+    """The variable for a field and its value, if one is set and is meant for this command."""
+    setting = token_file_setting(tokens) if name == "token_file" else name
+    value = read_variable(setting) if setting else None
+    if setting is None or value is None:
+        return {}
+    if suits_another_command(name, value) and not _accepts(model, name, value):
+        return {}
+    return {variable_for(setting): value}
+
+
+def _accepts(model: type[Options], name: str, value: str) -> bool:
+    try:
+        model.model_validate({name: value})
+    except ValidationError:
+        return False
+    return True
 
 
 def validated(
@@ -169,7 +233,7 @@ def read_text(path: Path, what: str, limit: int = MAX_CONFIG_BYTES) -> str:
 
 def read_token(path: Path | None, variable: str) -> str:
     """A token from its file, or else from the environment. Tokens are never flags, which other users can see."""
-    text = read_text(path, "the token file") if path else os.environ.get(ENV_PREFIX + variable, "")
+    text = read_text(path, "the token file") if path else read_variable(variable) or ""
     token = text.strip()
     if (path and not token) or not (token.isascii() and token.isprintable()):
         raise BrokerError(f"{path or ENV_PREFIX + variable} must hold one token: a single line of ASCII.")
@@ -179,8 +243,12 @@ def read_token(path: Path | None, variable: str) -> str:
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path, "the config"))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise BrokerError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _field_name(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
 
 
 def _keys(model: type[Options], table: Mapping[str, Any], where: str) -> dict[str, Any]:
@@ -188,7 +256,7 @@ def _keys(model: type[Options], table: Mapping[str, Any], where: str) -> dict[st
     values: dict[str, Any] = {}
     fields = _fields(model)
     for key, value in table.items():
-        name = key.strip().lower().replace("-", "_")
+        name = _field_name(key)
         if name in values:
             raise BrokerError(f'{where}: "{key}" is set twice, in two spellings. Keep one.')
         if name not in fields:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import NoReturn
 
+from broker.console.proxies import exempt_loopback
 from broker.console.text import printable
 from broker.episodes import BrokerError
 
@@ -23,6 +24,8 @@ def new_parser(command: str, description: str) -> argparse.ArgumentParser:
 def run_command(command: Callable[[], object]) -> NoReturn:
     # gRPC's own log would add lines of C++ detail to errors that we already explain.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    exempt_loopback()
+    _fill_closed_streams()
     try:
         command()
         sys.stdout.flush()
@@ -33,6 +36,15 @@ def run_command(command: Callable[[], object]) -> NoReturn:
     except BrokenPipeError:
         os._exit(141)  # the reader, such as `head`, has had enough
     sys.exit(0)
+
+
+def _fill_closed_streams() -> None:
+    """The next file to be opened would take a closed stream's number, and with it whatever is printed."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, mode))
 
 
 def prepare_to_serve() -> None:
@@ -52,3 +64,5 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise BrokerError(f"cannot listen on {host}:{port}: {cause}. Choose another address with {flag}.") from None
+    except (TypeError, UnicodeError):  # the name cannot even be encoded
+        raise BrokerError(f'"{host}" is not a host\'s name. Choose another address with {flag}.') from None

@@ -7,17 +7,21 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 
+from broker.console.text import describe
 from broker.core.core import Core
 from broker.core.recovery import LastRun
 from broker.episodes import BrokerError
 from broker.journal.writer import LINGER, Journal
 from broker.service.launched_workers import LaunchedWorkers
 from broker.service.launchers import Launchers
+from broker.service.reading import read_aside
 from broker.settings import BrokerOptions, Settings
 from broker.wire import broker_pb2 as pb
 from broker.workers.worker import TEARDOWN_TIMEOUT
 
 _TICK = LINGER / 2
+CONFIG_TIMEOUT = 10.0
+DIGEST_TIMEOUT = 3600.0
 _RELOADABLE = {"total_capacity", "drain_timeout"}
 
 log = logging.getLogger(__name__)
@@ -30,10 +34,13 @@ class Broker:
         self.journal = journal
         self.core = Core(journal, settings.options.worker_timeout, epoch=time.time_ns())
         self._settings = settings
+        self._newest = settings
+        """The last that were read and found valid. They may not be in force."""
         self._reread = reread
         self._launchers = launchers
         self._launched: dict[str, LaunchedWorkers] = {}
         self._tasks = asyncio.TaskGroup()
+        self._rereading = asyncio.Lock()
         self._reloading = asyncio.Lock()
         self._started = False
         self._deadline = math.inf
@@ -64,7 +71,7 @@ class Broker:
                 del last_run  # it holds every open episode's entries, and this frame lives as long as the broker
                 await self._launchers.take_over(self._launched)
                 await listening()
-                await self._launch(added)
+                await self._launch(added, self._settings)
                 if not self.core.draining:
                     self._started = True
                     await serving(True)
@@ -81,20 +88,33 @@ class Broker:
 
     async def reload(self) -> None:
         """Takes up the config as it now is, or raises `BrokerError` and changes nothing."""
+        try:
+            await self._reload()
+        except BrokerError as error:
+            log.error("kept the old config: %s", error)
+            raise
+        except Exception as error:
+            log.exception("kept the old config")
+            raise BrokerError(f"the reload failed: {describe(error)}. The broker's log has the traceback.") from error
+        log.info("reloaded the config")
+
+    async def _reload(self) -> None:
+        async with self._rereading:
+            settings = await read_aside(self._reread, "the config", CONFIG_TIMEOUT)
+        self._check_reloadable(settings)
+        self._newest = settings
         async with self._reloading:
-            settings = self._reread()
-            self._check_reloadable(settings)
+            self._check_reloadable(settings)  # again, since another reload may have come first
             digests = await self._digests(settings)
             added = [self._add(name, settings, digest) for name, digest in digests.items()]
             try:
-                await self._launch(added)
+                await self._launch(added, settings)
             except BaseException:
                 self.core.abort_bundles(digests, time.monotonic())
                 self._end_launchers_of_dropped()
                 raise
             self._settings = settings
             self.core.configure(settings)
-            log.info("reloaded the config")
 
     def _check_reloadable(self, settings: Settings) -> None:
         if self.core.draining or not self._started:
@@ -110,18 +130,15 @@ class Broker:
     async def _digests(self, settings: Settings) -> dict[str, str]:
         """Of the bundles that are new."""
         new = {name: table for name, table in settings.bundles.items() if name not in self.core.bundles}
-        try:
-            return {name: await asyncio.to_thread(table.spec.digest) for name, table in new.items()}
-        except OSError as error:
-            raise BrokerError(f"cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
+        return {name: await read_aside(table.spec.digest, table.source, DIGEST_TIMEOUT) for name, table in new.items()}
 
     def _add(self, name: str, settings: Settings, digest: str) -> LaunchedWorkers:
         workers = self.core.add_bundle(name, settings.bundles[name], digest)
         self._launched[name] = LaunchedWorkers(self.core, workers)
         return self._launched[name]
 
-    async def _launch(self, added: list[LaunchedWorkers]) -> None:
-        """Returns when each bundle's first workers are ready."""
+    async def _launch(self, added: list[LaunchedWorkers], settings: Settings) -> None:
+        """Returns when each bundle's first workers are ready. One that hangs does not hold up newer settings."""
         if self.core.draining:
             return
         for workers in added:
@@ -130,6 +147,8 @@ class Broker:
             while not (self.core.draining or self._launchers.has_started(workers)):
                 if workers.failed_starts:
                     raise BrokerError(f'bundle "{workers.name}": {workers.start_failure}')
+                if settings != self._newest:
+                    raise BrokerError(f'bundle "{workers.name}" had not started when a newer config was reloaded.')
                 await asyncio.sleep(_TICK)
 
     async def _keep_time(self) -> None:

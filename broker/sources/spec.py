@@ -8,14 +8,15 @@ import importlib
 import importlib.util
 import os
 import re
-import sys
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from broker.console.proxies import exempt_loopback
 from broker.console.text import describe
 from broker.episodes import BrokerError
+from broker.sources.modules import find_module_file
 from broker.sources.protocol import Source
 
 
@@ -45,6 +46,10 @@ class SourceSpec:
     sandbox: str = ""
     reward: str = ""
 
+    def __post_init__(self) -> None:
+        if os.path.expanduser(self.source).startswith("~"):
+            raise BrokerError(f'"{self.source}" is in the home of a user who does not exist. Correct the path.')
+
     @property
     def kind(self) -> SourceKind:
         lowered = self.source.lower()
@@ -73,8 +78,15 @@ class SourceSpec:
             case SourceKind.PYTHON:
                 name = self.source.rpartition(":")[2]
             case _:
-                name = urlsplit(self.source.split(",")[0]).netloc.rpartition("@")[2]
+                name = self._first_host()
         return re.sub(r"[^\w-]+", "_", name, flags=re.ASCII)
+
+    def _first_host(self) -> str:
+        try:
+            return urlsplit(self.source.split(",")[0]).netloc.rpartition("@")[2]
+        except ValueError:
+            shown = self.source.rpartition("@")[2]
+            raise BrokerError(f'"{shown}" is not a server\'s address. Write it as http://HOST:PORT.') from None
 
     def digest(self) -> str:
         """A hash of the files that decide this source's scores, or "" when they are not on this host."""
@@ -91,21 +103,12 @@ class SourceSpec:
 
     def module_file(self) -> Path:
         """The file of a `python:` source's module, which may be in the working directory."""
-        module = self.python_names()[0]
-        if "" not in sys.path:
-            sys.path.append("")
-        try:
-            found = importlib.util.find_spec(module)
-        except Exception as error:  # finding a module runs its packages
-            if not (isinstance(error, ModuleNotFoundError) and module.startswith(error.name or "")):
-                raise self.load_error(error) from error
-            found = None
-        if found is None or found.origin is None or not found.has_location:
-            raise BrokerError(f'no Python module "{module}" was found. Install it, or add its folder to PYTHONPATH.')
-        return Path(found.origin)
+        module, _ = self.python_names()
+        return find_module_file(module)
 
     def load(self, scratch: Path) -> Source:
         """The source, not yet open. It keeps its files under `scratch`, which is removed even after a crash."""
+        exempt_loopback()
         match self.kind:
             case SourceKind.PYTHON:
                 return self._load_python()
@@ -145,7 +148,7 @@ class SourceSpec:
             source = found() if callable(found) else found
         except BrokerError:
             raise
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # an import may exit, or raise anything at all
             raise self.load_error(error) from error
         if not isinstance(source, Source):
             raise BrokerError(
