@@ -11,12 +11,14 @@ be understood is reported and never changed.
 import contextlib
 import functools
 import itertools
+import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
+from broker.console.disks import NO_ROOM, is_full
 from broker.episodes import BrokerError
 from broker.wire import broker_pb2 as pb
 
@@ -36,6 +38,7 @@ _SCHEMA = f"""
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
+_FAILED_WRITES = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "SQLITE_IOERR_SHMOPEN")
 _ROWS_PER_INSERT = 250
 _ROWS_PER_PRUNE = 20_000
 _ROWS_PER_PAGE = 500
@@ -44,17 +47,21 @@ _END_OF = f"SELECT {{}} FROM events e WHERE e.episode = s.episode AND e.mark > 0
 """A subquery for the end that follows the seed `s`. Its `{}` is what to select."""
 
 
+class NoRoom(BrokerError):
+    """The file may be sound, but its disk takes no more."""
+
+
 class Store:
     """One connection. Use it from one thread at a time."""
 
     def __init__(self, folder: Path, *, writable: bool = False) -> None:
         path = folder / FILE_NAME
         self.path = path
-        if writable:
-            path.touch(mode=0o600)
-        elif not path.is_file():
+        if not (writable or os.path.isfile(path)):
             raise BrokerError(f"there is no journal in {folder}. Give the --state-dir that the broker was given.")
         with self.explained():
+            if writable:
+                path.touch(mode=0o600)
             self._db = sqlite3.connect(
                 f"{path.absolute().as_uri()}?mode={'rw' if writable else 'ro'}",
                 uri=True,
@@ -67,20 +74,34 @@ class Store:
             except BaseException:
                 self._db.close()
                 raise
+        self._files = [file for file in (path, Path(f"{path}-wal")) if os.path.exists(file)]
 
     def close(self) -> None:
         self._db.close()
+
+    def check_in_place(self) -> None:
+        """SQLite goes on writing to a file that was removed, which no later run can read."""
+        for file in self._files:
+            if not os.path.exists(file):
+                raise BrokerError(f"{file} was removed. Restart the broker to begin a new journal.")
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
         try:
             yield
+        except (sqlite3.OperationalError, OSError) as error:
+            fix = "Free some space, check the folder's permissions, or choose another --state-dir."
+            kind = NoRoom if self._is_for_lack_of_room(error) else BrokerError
+            raise kind(f"cannot use the journal {self.path}: {error}. {fix}") from None
         except (sqlite3.Error, DecodeError) as error:
-            if isinstance(error, sqlite3.OperationalError):
-                fix = "Free some space, check the folder's permissions, or choose another --state-dir."
-            else:
-                fix = "It is left as it is. Move it aside, or choose another --state-dir."
+            fix = "It is left as it is. Move it aside, or choose another --state-dir."
             raise BrokerError(f"cannot use the journal {self.path}: {error}. {fix}") from None
+
+    def _is_for_lack_of_room(self, error: sqlite3.OperationalError | OSError) -> bool:
+        if isinstance(error, OSError):
+            return error.errno in NO_ROOM
+        # A quota is only a failed write to SQLite, and a lack of inodes a file that it cannot open.
+        return error.sqlite_errorname in _FAILED_WRITES or is_full(self.path.parent)
 
     def _check_format(self, writable: bool) -> None:
         if writable and not self._value("SELECT count(*) FROM sqlite_master"):

@@ -1,13 +1,12 @@
 """Appending to the journal without making the event loop wait.
 
 Events are committed in groups, on a thread. Whatever must not be said before an event is safe waits on its ticket;
-the rest goes with the next group. If a commit fails, the broker plays on without a journal, and leaves a mark so that
-the next run does not trust the episodes that were open.
+the rest goes with the next group. If a commit fails, the file is removed, or the disk is full from the start, the
+broker plays on without a journal, and leaves a mark so that the next run does not trust the episodes that were open.
 """
 
 import asyncio
 import logging
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -17,10 +16,10 @@ from pathlib import Path
 import psutil
 
 from broker.episodes import BrokerError
-from broker.journal.store import END, OTHER, SEED, Store
+from broker.journal.gap import last_gap, mark_gap, prepare_for_gap
+from broker.journal.store import END, OTHER, SEED, NoRoom, Store
 from broker.wire import broker_pb2 as pb
 
-GAP_FILE = "journal.gap"
 LINGER = 0.1
 _PRUNE_INTERVAL = 2.0
 _MARKS: dict[str | None, int] = {"seeded": SEED, "ended": END}
@@ -36,12 +35,12 @@ class Journal:
         self.error = ""
         self._max_bytes = max_bytes
         self._max_age = max_age
-        self._store = Store(folder, writable=True) if folder else None
-        self._reader = Store(folder) if folder else None
+        self._store: Store | None = None
+        self._reader: Store | None = None
         self._writing = folder is not None
-        self.latest = self._store.last_seq() if self._store else 0
+        self.latest = 0
         """The ticket of the last event that was appended."""
-        self.safe = self.latest
+        self.safe = 0
         """The ticket of the last event that would survive a killed process."""
         self._values: list[str | int | bytes] = []
         self._open: dict[str, int] = {}
@@ -49,6 +48,23 @@ class Journal:
         self._wake = asyncio.Event()
         self._committed = asyncio.Event()
         self._closing = False
+        if folder:
+            self._open_in(folder)
+
+    def _open_in(self, folder: Path) -> None:
+        prepare_for_gap(folder)
+        try:
+            self._store = Store(folder, writable=True)
+            self._reader = Store(folder)
+            self.latest = self._store.last_seq()
+            self.safe = self.latest
+        except NoRoom as error:
+            self._stop(error)
+
+    def do_without(self, cause: str) -> None:
+        """Says, in the log and in the status, why there is no journal."""
+        self.error = cause
+        log.error("%s Playing on without a journal: open episodes will not survive a restart.", cause)
 
     def open_episodes(self) -> dict[str, list[pb.Event]]:
         found = self._reader.open_episodes() if self._reader else {}
@@ -57,8 +73,7 @@ class Journal:
 
     def whole_since(self) -> float:
         """The time since which no event can be missing: a power cut or a failed commit loses the last ones."""
-        gap = self.folder / GAP_FILE if self.folder else None
-        return max(psutil.boot_time(), gap.stat().st_mtime if gap and gap.exists() else 0)
+        return max(psutil.boot_time(), last_gap(self.folder) if self.folder else 0)
 
     def verdict(self, episode: str) -> pb.Verdict | None:
         try:
@@ -129,19 +144,18 @@ class Journal:
         self._committed.set()
 
     async def _prune(self, store: Store, thread: Executor, keep_from: int) -> bool:
+        loop = asyncio.get_running_loop()
+        await loop.run_in_executor(thread, store.check_in_place)
         cutoff = time.time() - self._max_age
-        return await asyncio.get_running_loop().run_in_executor(thread, store.prune, self._max_bytes, cutoff, keep_from)
+        return await loop.run_in_executor(thread, store.prune, self._max_bytes, cutoff, keep_from)
 
     def _stop(self, error: BrokerError) -> None:
         assert self.folder
         if self._writing:
-            gap = self.folder / GAP_FILE
-            now = time.time()
-            gap.touch(mode=0o600)
-            os.utime(gap, (now, now))  # the file system's own clock lags, and would vouch for the last seeds
-            self.error = str(error)
             self._writing = False
-            log.error("%s Playing on without a journal: open episodes will not survive a restart.", error)
+            self.do_without(str(error))
+            if not mark_gap(self.folder):
+                log.error("no disk can record that the journal is incomplete. Remove it before the next start.")
         self._reader = None
         self._values.clear()
         self.safe = self.latest

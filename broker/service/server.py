@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import signal
 from collections.abc import Callable
 
@@ -18,8 +17,8 @@ from broker.service.access import READERS, Access
 from broker.service.broker import Broker
 from broker.service.launchers import Launchers
 from broker.service.rpcs import Rpcs
-from broker.service.state_dir import claim_state_dir
-from broker.settings import Settings, default_state_dir
+from broker.service.state_dir import StateDir, claim_state_dir
+from broker.settings import BrokerOptions, Settings, default_state_dir
 from broker.wire import broker_pb2 as pb
 from broker.wire.broker_pb2_grpc import add_BrokerServiceServicer_to_server
 from broker.wire.channel import SHARED_OPTIONS
@@ -27,8 +26,6 @@ from broker.wire.channel import SHARED_OPTIONS
 _SERVICE = pb.DESCRIPTOR.services_by_name["BrokerService"].full_name
 _LAST_REPLIES = 2.0
 """Seconds for the last verdicts to leave before the streams are cut."""
-
-log = logging.getLogger(__name__)
 
 
 async def serve(settings: Settings, reread: Callable[[], Settings], announce: Callable[[str], None]) -> None:
@@ -40,7 +37,7 @@ async def serve(settings: Settings, reread: Callable[[], Settings], announce: Ca
     async with contextlib.AsyncExitStack() as stack:
         state = stack.enter_context(claim_state_dir(folder))
         access = Access(options, state.token)
-        journal = Journal(state.path if options.journal else None, options.journal_size * MIB, options.journal_age)
+        journal = _open_journal(state, options)
         launchers = Launchers(options, state, access)
         broker = Broker(settings, reread, journal, launchers)
 
@@ -91,10 +88,22 @@ async def serve(settings: Settings, reread: Callable[[], Settings], announce: Ca
         await broker.run(listening, serving)
 
 
+def _open_journal(state: StateDir, options: BrokerOptions) -> Journal:
+    folder = state.path if options.journal and state.is_locked else None
+    journal = Journal(folder, options.journal_size * MIB, options.journal_age)
+    if options.journal and not state.is_locked:
+        journal.do_without(f"cannot use {state.path}: its disk is full. Free some space, and restart.")
+    return journal
+
+
 async def _reload_on(signalled: asyncio.Event, broker: Broker) -> None:
-    while await signalled.wait():
-        signalled.clear()
-        try:
-            await broker.reload()
-        except BrokerError as error:
-            log.error("kept the old config: %s", error)
+    """No reload waits here for the one before, which it may be meant to replace."""
+    async with asyncio.TaskGroup() as reloads:
+        while await signalled.wait():
+            signalled.clear()
+            reloads.create_task(_reload(broker))
+
+
+async def _reload(broker: Broker) -> None:
+    with contextlib.suppress(BrokerError):  # it is in the log
+        await broker.reload()

@@ -1,16 +1,28 @@
-"""The state folder: one broker at a time, and what that broker's own workers need to find the next one."""
+"""The state folder: one broker at a time, and what that broker's own workers need to find the next one.
+
+A full disk does not keep a broker from starting. A folder that cannot be used for any other reason does.
+"""
 
 import contextlib
 import fcntl
+import logging
 import os
 import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
 
+from broker.console.disks import NO_ROOM, has_room, is_private, remove_empty_spares, temporary_folders
 from broker.episodes import BrokerError
+
+_SOCKETS_PREFIX = "eb-"
+_MAX_BASE_BYTES = 88
+"""A socket's whole path is limited to about 100 bytes, so it cannot be in the state folder, nor in every TMPDIR."""
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -19,43 +31,62 @@ class StateDir:
     socket: str
     """Where this host's workers dial. It needs no TLS, and does not move with the port."""
     token: str
+    is_locked: bool
+    """False if the disk had no room for the lock. No journal may then be opened."""
 
     @property
     def workers(self) -> Path:
-        return self.path / "workers"
+        """Without the lock they must not be where another broker looks."""
+        return self.path / "workers" if self.is_locked else self.path / f"workers-of-{os.getpid()}"
 
 
 @contextlib.contextmanager
 def claim_state_dir(path: Path | None) -> Iterator[StateDir]:
     """With no path, a temporary folder."""
     with contextlib.ExitStack() as stack:
-        path = path or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="episode-broker-")))
-        try:
-            path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = stack.enter_context(
-                open(path / "lock", "a+", opener=lambda name, flags: os.open(name, flags, 0o600))
-            )
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            lock.seek(0)
-            token, _, sockets = lock.read().partition("\n")
-            # A socket's path is limited to about 100 bytes, so it cannot be in the state folder itself.
-            if not _is_private(sockets):
-                token, sockets = secrets.token_urlsafe(), tempfile.mkdtemp(prefix="eb-")
-                lock.truncate(0)
-                print(token, sockets, sep="\n", end="", file=lock, flush=True)
-        except BlockingIOError:
-            raise BrokerError(f"another broker is using {path}. Stop it, or choose another --state-dir.") from None
-        except OSError as error:
-            with contextlib.suppress(OSError):  # closing tries the failed write again
-                stack.close()
-            raise BrokerError(f"cannot use {path}: {error.strerror}. Choose another --state-dir.") from None
+        if path is None:
+            path = _temporary_folder("episode-broker-")
+            stack.callback(shutil.rmtree, path, ignore_errors=True)
+        lock = _lock(path, stack)
+        recorded = lock.readall().decode(errors="replace") if lock else ""
+        token, _, sockets = recorded.partition("\n")
+        if not (Path(sockets).name.startswith(_SOCKETS_PREFIX) and is_private(Path(sockets))):
+            token = secrets.token_urlsafe()
+            sockets = str(_temporary_folder(_SOCKETS_PREFIX))
+            if lock:
+                _record(lock, f"{token}\n{sockets}")
         stack.callback(shutil.rmtree, sockets, ignore_errors=True)
-        yield StateDir(path, f"unix:{sockets}/s", token)
+        state = StateDir(path, f"unix:{sockets}/s", token, is_locked=lock is not None)
+        stack.callback(remove_empty_spares, state.workers)
+        yield state
 
 
-def _is_private(folder: str) -> bool:
+def _lock(path: Path, stack: contextlib.ExitStack) -> FileIO | None:
     try:
-        status = os.lstat(folder)
-    except (OSError, ValueError):
-        return False
-    return Path(folder).name.startswith("eb-") and status.st_uid == os.getuid() and status.st_mode == 0o40700
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = stack.enter_context(FileIO(path / "lock", "a+", opener=lambda name, flags: os.open(name, flags, 0o600)))
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise BrokerError(f"another broker is using {path}. Stop it, or choose another --state-dir.") from None
+    except OSError as error:
+        if error.errno in NO_ROOM:
+            return None
+        raise BrokerError(f"cannot use {path}: {error.strerror}. Choose another --state-dir.") from None
+    lock.seek(0)
+    return lock
+
+
+def _record(lock: FileIO, text: str) -> None:
+    try:
+        lock.truncate(0)
+        lock.write(os.fsencode(text))
+    except OSError as error:
+        log.warning("cannot write %s: %s. This broker's workers will not find the next.", lock.name, error.strerror)
+
+
+def _temporary_folder(prefix: str) -> Path:
+    bases = [base for base in temporary_folders() if len(bytes(base)) <= _MAX_BASE_BYTES]
+    for base in sorted(bases, key=has_room, reverse=True):
+        with contextlib.suppress(OSError):
+            return Path(tempfile.mkdtemp(prefix=prefix, dir=base))
+    raise BrokerError("no temporary folder can be written. Free some space, or set TMPDIR.")

@@ -5,6 +5,7 @@ The next broker on the same state folder takes over those that survived, and rea
 """
 
 import asyncio
+import logging
 import os
 import pickle
 import subprocess
@@ -15,8 +16,13 @@ from pathlib import Path
 
 from broker.console.options import ENV_PREFIX, LogOptions
 from broker.workers.launcher import DIAL_TIMEOUT, EXIT_GRACE, POLL_INTERVAL, Health, WorkerSet, restart_pause
-from broker.workers.scratch import MARKER, Scratch, new_worker_id
+from broker.workers.marks import MARKER, set_limit_mark
+from broker.workers.scratch import Owner, Scratch, is_alive, new_worker_id
 from broker.workers.worker import Assignment
+
+_FOLDER_INTERVAL = 1.0
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -24,11 +30,15 @@ class _Child:
     scratch: Scratch
     process: subprocess.Popen[bytes] | None
     """None if an earlier broker started it."""
+    survivor: Owner | None = None
+    """Read once, since its record may be removed while it runs."""
     gone_since: float | None = None
+    folder_seen_at: float = 0.0
+    keeps_files: bool = False
 
     def exit_cause(self) -> str | None:
         if self.process is None:
-            return None if self.scratch.owner() else "ended"
+            return None if self.survivor and is_alive(self.survivor.process) else "ended"
         status = self.process.poll()
         if status is None:
             return None
@@ -43,7 +53,7 @@ class LocalLauncher:
         self._root = root
         self._template = template
         self._logs = logs
-        self._children = {scratch.worker_id: _Child(scratch, None) for scratch in survivors}
+        self._children = {scratch.worker_id: _Child(scratch, None, scratch.owner()) for scratch in survivors}
         self._exited_at = 0.0
 
     async def run(self) -> None:
@@ -71,6 +81,21 @@ class LocalLauncher:
             del self._children[worker_id]
             self._exited_at = time.monotonic()
             self._worker_set.exited(worker_id, cause)
+        elif self._worker_set.health(worker_id) is Health.READY:
+            await self._look_at_folder(worker_id, child)
+
+    async def _look_at_folder(self, worker_id: str, child: _Child) -> None:
+        """Replaces a worker whose deploys would fail for want of its folder."""
+        if time.monotonic() - child.folder_seen_at < _FOLDER_INTERVAL:
+            return
+        child.folder_seen_at = time.monotonic()
+        child.keeps_files = child.keeps_files or await asyncio.to_thread(child.scratch.holds_files)
+        if not child.keeps_files:
+            return
+        trouble = await asyncio.to_thread(child.scratch.trouble, self._root)
+        if trouble:
+            log.warning("%s %s, so its worker is replaced", child.scratch.folder, trouble, extra={"worker": worker_id})
+            self._worker_set.retire(worker_id)
 
     def _keep(self, wanted: int) -> None:
         worker_set = self._worker_set
@@ -88,11 +113,10 @@ class LocalLauncher:
 
     def _spawn(self) -> None:
         assignment = replace(self._template, id=new_worker_id(), bundle=self._worker_set.name)
-        scratch = Scratch(self._root / assignment.id)
+        scratch = Scratch.make(self._root, assignment.id, assignment.bundle)
         environment = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
         self._worker_set.expect(assignment.id, DIAL_TIMEOUT)
         try:
-            scratch.create(os.getpid(), assignment.bundle)
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "broker.workers.child"],
                 stdin=subprocess.PIPE,
@@ -103,8 +127,10 @@ class LocalLauncher:
             self._children[assignment.id] = _Child(scratch, process)
             assert process.stdin
             with process.stdin:  # a pipe, so that the token is in no command line or environment
-                scratch.create(process.pid, assignment.bundle)
+                set_limit_mark(process.pid, assignment.id)  # it starts nothing before it has read this pipe
+                scratch.hand_to(process.pid, assignment.bundle)
                 pickle.dump((assignment, scratch, self._logs), process.stdin)
         except OSError as error:
+            scratch.reap()
             self._exited_at = time.monotonic()
             self._worker_set.exited(assignment.id, f"could not be started: {error}")

@@ -1,0 +1,50 @@
+"""The mark that a journal has lost events: a file whose time is that of the loss.
+
+It is made when the disk has just failed. So an inode is set aside for it, and a read-only disk's goes on another disk.
+"""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from broker.console.disks import make_spare, remove_empty_spares, spares_in_use, spares_of
+
+GAP_FILE = "journal.gap"
+_RESERVE = "reserve"
+
+
+def prepare_for_gap(folder: Path) -> None:
+    """Brings home a mark that was left on another disk, and sets an inode aside for the next."""
+    with contextlib.suppress(OSError):
+        for spare in spares_in_use(folder):
+            if (spare / GAP_FILE).exists():
+                _stamp(folder / GAP_FILE, last_gap(folder))
+                (spare / GAP_FILE).unlink()
+        remove_empty_spares(folder)
+        (folder / _RESERVE).touch(mode=0o600)
+
+
+def mark_gap(folder: Path) -> bool:
+    """Returns whether any disk took the mark."""
+    now = time.time()
+    with contextlib.suppress(OSError):
+        (folder / _RESERVE).replace(folder / GAP_FILE)
+    for place in (folder, *spares_of(folder)):
+        with contextlib.suppress(OSError):
+            if place != folder:
+                make_spare(place)
+            _stamp(place / GAP_FILE, now)
+            return True
+    return False
+
+
+def last_gap(folder: Path) -> float:
+    """0 if there has been none."""
+    marks = [place / GAP_FILE for place in (folder, *spares_in_use(folder))]
+    return max((mark.stat().st_mtime for mark in marks if os.path.exists(mark)), default=0)
+
+
+def _stamp(mark: Path, when: float) -> None:
+    mark.touch(mode=0o600)
+    os.utime(mark, (when, when))  # the file system's own clock lags, and would vouch for the last seeds
