@@ -55,6 +55,10 @@ class Failure:
     reason: str
 
 
+UNPLAYED = Failure(Kind.CLOSED, "the episode was closed before its first call.")
+"""By a close that may be the model's doing. Whoever verifies such an episode has a new one scored in its place."""
+
+
 class EpisodeFailed(Exception):
     """The episode cannot go on, through no fault of the policy's."""
 

@@ -16,14 +16,16 @@ nothing runs.
 
 The model never sees the cookie, so it also holds what the model must not be able to change. A model that calls a tool
 named `verify` posts to /verify with this cookie, but cannot repeat the fields that 91c2e07b was made from, and is
-refused. One that calls `close_session` leaves the stage at `c`, and its verify then scores 0 and is not masked.
+refused. Two more parts, `.PROMPT.EARLIER`, follow only when one of them is needed.
 """
 
 import re
 from enum import StrEnum
+from textwrap import wrap
 from typing import NamedTuple
 
 NAME = "episode_broker"
+_ID_LENGTH = 32
 _VALUE = re.compile(
     rb"""
     (?:^|[; ]) %s="?
@@ -31,6 +33,10 @@ _VALUE = re.compile(
     (\d{1,9}) \.             # step
     ([oucv]) ([lt]) \.       # stage and flow
     ((?:[0-9a-f]{8}){0,16})  # marks
+    (?:
+        \. ([0-9a-f]{8})?            # prompt
+        \. ((?:[0-9a-f]{32}){0,2})   # earlier
+    )?
     """
     % NAME.encode(),
     re.VERBOSE,
@@ -57,13 +63,24 @@ class Cookie(NamedTuple):
     stage: Stage
     typed: bool
     marks: bytes
-    """Hashes of the seeded row's fields, which a real verify repeats. See `rows.marks`."""
+    """Hashes of the seeded row's fields, which a real verify repeats. See `marks.py`."""
+    prompt: bytes = b""
+    """For a row without such fields, a hash of its prompt."""
+    earlier: tuple[str, ...] = ()
+    """The first and the last of the episodes that were verified with this cookie jar before. See `receipts.py`."""
 
     def header(self) -> tuple[bytes, bytes]:
         """The name and value of the header that sets it."""
         flow = "t" if self.typed else "l"
         before_marks = f"{NAME}={self.episode}.{self.step}.{self.stage}{flow}."
-        return b"set-cookie", b"%s%s; Path=/; HttpOnly" % (before_marks.encode(), self.marks)
+        value = before_marks.encode() + self.marks
+        if self.prompt or self.earlier:
+            value += b".%s.%s" % (self.prompt, "".join(self.earlier).encode())
+        return b"set-cookie", value + b"; Path=/; HttpOnly"
+
+    def lineage(self) -> tuple[str, ...]:
+        """`earlier`, for the episode that is seeded next."""
+        return (*self.earlier[:1], self.episode)
 
     def at_stage(self, stage: Stage) -> "Cookie":
         """No stage follows `UNREACHABLE`."""
@@ -73,12 +90,13 @@ class Cookie(NamedTuple):
         """The step never goes back. Nor does it move after the verify, so that a repeated verify is the same one."""
         if step <= self.step or self.stage is Stage.FINISHED:
             return self
-        return Cookie(self.episode, step, self.stage, self.typed, self.marks)
+        return Cookie(self.episode, step, self.stage, self.typed, self.marks, self.prompt, self.earlier)
 
 
 def read_cookie(header: bytes) -> Cookie | None:
     found = _VALUE.search(header)
     if found is None:
         return None
-    episode, step, stage, flow, marks = found.groups()
-    return Cookie(episode.decode(), int(step), _STAGES[stage], flow == b"t", marks)
+    episode, step, stage, flow, marks, prompt, ids = found.groups(b"")
+    earlier = tuple(wrap(ids.decode(), _ID_LENGTH)) if ids else ()
+    return Cookie(episode.decode(), int(step), _STAGES[stage], flow == b"t", marks, prompt, earlier)

@@ -12,6 +12,7 @@ import orjson
 
 from broker.episodes import MAX_REASON_LENGTH, Failure, Verdict
 from gym_facade.bodies import Body, dumps
+from gym_facade.receipts import RECEIPT
 from gym_facade.rows import PARAMS, Fields
 
 _VERDICT_FIELDS = frozenset(
@@ -21,7 +22,7 @@ _VERDICT_FIELDS = frozenset(
         "mask_sample",
         "failure_kind",
         "failure_reason",
-        "broker_episode",
+        RECEIPT,
         "instance_config",
         "_ng_failure_class",
         "_ng_failure_message",
@@ -92,7 +93,7 @@ def verdict_fields(verdict: Verdict, episode: str, config: object = None) -> Fie
         fields["failure_kind"] = verdict.failure.kind
         # A Gym server's own words stay as they are.
         fields["failure_reason"] = _reason(verdict.failure, "" if verdict.extra else f" (episode {episode})")
-        fields["broker_episode"] = episode
+    fields[RECEIPT] = episode
     # Gym reads the first flag, and NeMo RL only the second.
     masked = verdict.failure is not None
     config = fields.get("instance_config", config)

@@ -1,35 +1,37 @@
 """Gym's routes, each a request to the broker.
 
 The model's tool name goes into the path unchecked, so any route here may be called by the model, with the rollout's
-cookie and arguments of its choosing. No route lets that score, reveal a reward or start an episode.
+cookie and arguments of its choosing. It gains nothing by that: see `marks.py`, `receipts.py` and `close_session`.
 """
 
 import contextlib
 import hashlib
+from collections.abc import Awaitable
 from functools import partial
 
 from starlette.responses import Response
 
 from broker.client import Client
 from broker.client.client import new_episode_id
-from broker.episodes import GYM_ROUTES, EpisodeFailed, Failure, Kind, Output, Task, Verdict
-from gym_facade import rows
+from broker.client.episode import CLOSED
+from broker.episodes import GYM_ROUTES, UNPLAYED, EpisodeFailed, Failure, Kind, Output, Task, Verdict
+from gym_facade import marks, rows
 from gym_facade.aggregate import aggregate
 from gym_facade.attempts import read_attempt
-from gym_facade.bodies import BadRequest, dumps, read_object
+from gym_facade.bodies import BadRequest, Body, dumps, read_object
 from gym_facade.cookie import Cookie, Stage
 from gym_facade.echo import Echo, verdict_fields
 from gym_facade.metrics import Metrics
 from gym_facade.options import FacadeOptions
 from gym_facade.posts import TEXT, Post, reply
+from gym_facade.receipts import FORFEIT, RECEIPT, forfeited, verified_by_model
 from gym_facade.reward_names import RewardNames
 from gym_facade.skim import read_verify
 
 TOKEN_HEADER = "X-NeMo-Gym-Session-Token"
 
 _NO_COOKIE = Verdict.masked(Kind.LOST, "the verify came without an episode's cookie. Keep the seed's cookie.")
-_FORFEIT = Verdict(extra=dumps({"failure_reason": "the model ended its own episode by calling one of Gym's routes."}))
-"""An unmasked 0. A mask would let a policy that is about to fail drop out of the loss."""
+_VERIFY_RULE = "A verify repeats the seeded row's fields and prompt, and adds a response."
 _BODILESS_STATUSES = (204, 304)
 
 
@@ -54,7 +56,7 @@ class Routes:
         row = rows.typed_row(body.fields) if typed else body.fields
         task_id = rows.typed_task_id(body.fields) if typed else None
         if cookie is None or not is_repeat:
-            cookie = Cookie(named_episode or new_episode_id(), 0, Stage.OPEN, typed, rows.marks(row))
+            cookie = _new_cookie(named_episode, row, cookie)
 
         episode = self._client.episode(cookie.episode)
         try:
@@ -108,42 +110,35 @@ class Routes:
     async def verify(self, post: Post) -> Response:
         body = read_verify(post.body)
         cookie = post.head.cookie
-        if not rows.is_verify_of(body.fields, cookie.marks if cookie else b""):
-            raise BadRequest(
-                422, _not_a_tool("verify", "A verify repeats the seeded row's fields and adds a response.")
-            )
+        if not rows.has_response(body.fields):
+            raise BadRequest(422, _not_a_tool("verify", _VERIFY_RULE))
         if cookie is None:
             # The flow is unknown, but only the legacy one passes on Gym's own fields.
             return self._verdict_reply(_NO_COOKIE, Echo(body, typed="_ng_task_index" not in body.fields), None)
 
+        # Ahead of the marks, which are another row's if the model has seeded one.
+        spoiled = verified_by_model(cookie, body.fields["response"])
+        if spoiled in (None, cookie.episode) and (refusal := _refusal_of(body.fields, cookie)):
+            return refusal
         echo = Echo(body, typed=cookie.typed)
-        episode = self._client.episode(cookie.episode)
-        transcript = body.fields["response"]
-        if cookie.stage is Stage.UNREACHABLE or _unreachable_tag(cookie.episode).encode() in body.json:
-            episode.give_up(self._unreachable)
-            verdict = Verdict(failure=self._unreachable)
-        elif _model_ended(cookie, transcript):
-            verdict = _FORFEIT
-        else:
-            scoring = episode.verify(
-                rows.last_reply(transcript),
-                request=body.json,
-                # A typed seed holds no prompt, so its tools can be checked only now.
-                shown=self._tools_shown(body.fields) if cookie.typed else None,
-                seen=cookie.step,
-                calls=rows.count_calls(transcript),
-                resends=post.head.resends,
-            )
-            del body, transcript  # several times the size of the request, and scoring may take long
+        verdict = await self._verdict_without_scoring(body, cookie, spoiled)
+        if verdict is None:
+            scoring = self._score(body, cookie, post.head.resends)
+            del body  # several times the size of the request, and scoring may take long
             verdict = await scoring
+            if verdict.failure == UNPLAYED:
+                verdict = await self._score_unplayed(post, cookie)
             self._names.learn_from_verdict(verdict)
+            if spoiled:
+                verdict = forfeited(verdict, scored_for_model=cookie.stage is Stage.FINISHED)
         return self._verdict_reply(verdict, echo, cookie.at_stage(Stage.FINISHED))
 
     async def close_session(self, post: Post) -> Response:
+        """In the legacy flow, the model's close looks like the trainer's. So the episode is scored all the same."""
         fields = read_object(post.body).fields
         cookie = post.head.cookie
         if cookie and cookie.stage is not Stage.FINISHED and not cookie.typed:
-            await self._close(cookie.episode)
+            await self._close(cookie.episode, by_model=True)
             cookie = cookie.at_stage(Stage.CLOSED)
         elif "episode_id" in fields and (named_episode := self._episode_named_by(fields)):
             await self._close(named_episode)
@@ -159,6 +154,47 @@ class Routes:
     async def aggregate_metrics(self, post: Post) -> Response:
         metrics = await aggregate(read_object(post.body).fields)
         return reply(metrics, post.head.cookie)
+
+    async def _verdict_without_scoring(self, body: Body, cookie: Cookie, spoiled: str | None) -> Verdict | None:
+        """Ends the cookie's episode, if something else decides the rollout's verdict."""
+        episode = self._client.episode(cookie.episode)
+        if cookie.stage is Stage.UNREACHABLE or _unreachable_tag(cookie.episode).encode() in body.json:
+            episode.give_up(self._unreachable)
+            return Verdict(failure=self._unreachable)
+        if spoiled and spoiled != cookie.episode:
+            episode.give_up()
+            return forfeited(await self._client.episode(spoiled).verify(), scored_for_model=True)
+        if _trainer_closed(cookie, body.fields["response"]):
+            episode.give_up()
+            ending = await episode.verify()
+            return ending if ending.failure else Verdict(failure=CLOSED)
+        return None
+
+    def _score(self, body: Body, cookie: Cookie, resends: bool) -> Awaitable[Verdict]:
+        transcript = body.fields["response"]
+        return self._client.episode(cookie.episode).verify(
+            rows.last_reply(transcript),
+            request=body.json,
+            # A typed seed holds no prompt, so its tools can be checked only now.
+            shown=self._tools_shown(body.fields) if cookie.typed else None,
+            seen=cookie.step,
+            calls=rows.count_calls(transcript),
+            resends=resends,
+        )
+
+    async def _score_unplayed(self, post: Post, cookie: Cookie) -> Verdict:
+        """An episode that was closed before any call has earned what a new one of its task earns without calls."""
+        body = read_object(post.body)
+        row = {name: value for name, value in body.fields.items() if name != "response"}
+        stand_in = hashlib.blake2b(cookie.episode.encode(), digest_size=16).hexdigest()
+        episode = self._client.episode(stand_in)
+        try:
+            task = Task.named_by(row, dumps(row))
+            await episode.seed(self._options.bundle, self._options.job, task, shown=self._tools_shown(row), keyed=True)
+        except EpisodeFailed as failed:
+            if failed.failure.kind != Kind.CLOSED:  # else an earlier verify has had it scored
+                return Verdict(failure=failed.failure)
+        return await self._score(body, cookie._replace(episode=stand_in), post.head.resends)
 
     def _episode_named_by(self, fields: rows.Fields) -> str | None:
         return rows.typed_episode(fields, self._options.job, self._options.bundle)
@@ -183,23 +219,24 @@ class Routes:
             }
         return fields
 
-    async def _close(self, episode_id: str) -> None:
+    async def _close(self, episode_id: str, *, by_model: bool = False) -> None:
         """Never fails, which would cost the trainer a finished rollout. The link delivers the close later."""
         episode = self._client.episode(episode_id)
         if self._client.connected:
             with contextlib.suppress(EpisodeFailed):
-                await episode.close()
+                await episode.close(by_model=by_model)
         else:
-            episode.give_up()
+            episode.give_up(by_model=by_model)
 
     def _failed_call(self, failure: Failure, cookie: Cookie) -> Response:
         text = failure_output(failure, cookie.episode).text
-        status = 502 if self._options.masked_as_error else 200
+        is_error = self._options.masked_as_error and failure != UNPLAYED
+        status = 502 if is_error else 200
         return reply(text.encode(), _after_failure(cookie, failure), status, TEXT)
 
     def _verdict_reply(self, verdict: Verdict, echo: Echo, cookie: Cookie | None) -> Response:
         episode = _episode_of(cookie)
-        if verdict.failure is None and verdict is not _FORFEIT:
+        if verdict.failure is None and verdict is not FORFEIT:
             return reply(echo.with_verdict(verdict, episode), cookie)
         if verdict.failure:
             if self._options.masked_as_error:
@@ -229,10 +266,32 @@ def _unreachable_tag(episode: str) -> str:
     return f"[unreachable {hashlib.blake2b(episode.encode(), digest_size=6).hexdigest()}]"
 
 
-def _model_ended(cookie: Cookie, transcript: rows.Fields) -> bool:
-    if cookie.stage is Stage.FINISHED:
-        return rows.saw_a_verdict(transcript)
-    return cookie.stage is Stage.CLOSED and rows.called_close(transcript)
+def _new_cookie(named_episode: str | None, row: rows.Fields, last: Cookie | None) -> Cookie:
+    field_marks = marks.field_marks(row)
+    return Cookie(
+        episode=named_episode or new_episode_id(),
+        step=0,
+        stage=Stage.OPEN,
+        typed=named_episode is not None,
+        marks=field_marks,
+        prompt=b"" if field_marks else marks.prompt_mark(row),
+        earlier=last.lineage() if last else (),
+    )
+
+
+def _refusal_of(request: rows.Fields, cookie: Cookie) -> Response | None:
+    """A model could find its prompt's exact text by trying, so a wrong try at that leaves a receipt."""
+    refusal = {"detail": _not_a_tool("verify", _VERIFY_RULE)}
+    if not marks.repeats_fields(request, cookie.marks):
+        return reply(dumps(refusal), cookie, 422)
+    if not marks.repeats_prompt(request, cookie.prompt):
+        return reply(dumps(refusal | {RECEIPT: cookie.episode}), cookie, 422)
+    return None
+
+
+def _trainer_closed(cookie: Cookie, transcript: rows.Fields) -> bool:
+    """A close of the model's would be one call more than the episode ran, however it was spelled."""
+    return cookie.stage is Stage.CLOSED and rows.count_calls(transcript) <= cookie.step
 
 
 def _after_failure(cookie: Cookie, failure: Failure) -> Cookie:

@@ -4,23 +4,13 @@ A transcript is the `response` of a verify request: what the model said and call
 """
 
 import hashlib
-import re
-import zlib
 from typing import Any
-from urllib.parse import unquote
-
-import orjson
 
 from gym_facade.bodies import BadRequest, dumps
 
 PARAMS = "responses_create_params"
-ITEM_FIELDS = {"type", "role", "content", "name", "output"}
+ITEM_FIELDS = {"type", "role", "content", "output"}
 """All that is read here of an item in a transcript."""
-
-_MAX_MARKS = 16
-_MARK_LENGTH = 8
-_UNMARKED = (PARAMS, "response", "agent_ref")
-_LEADS_TO_CLOSE = re.compile(r"(^|/)close_session([?#]|$)")
 
 Fields = dict[str, Any]
 
@@ -56,19 +46,15 @@ def typed_task_id(seed: Fields) -> object:
     return named.get("task_id") if isinstance(named, dict) else None
 
 
-def marks(row: Fields) -> bytes:
-    """A model can post to /verify. It cannot repeat the row's fields outside the prompt, which it has never seen."""
-    names = [name for name, value in row.items() if _is_marked(name, value)]
-    names.sort(key=lambda name: name != "task_id")  # the hardest to guess is never left out
-    return b"".join(_mark(name, row[name]) for name in names[:_MAX_MARKS])
+def has_response(request: Fields) -> bool:
+    return isinstance(request.get(PARAMS), dict) and isinstance(request.get("response"), dict)
 
 
-def is_verify_of(request: Fields, seeded_marks: bytes) -> bool:
-    if not (isinstance(request.get(PARAMS), dict) and isinstance(request.get("response"), dict)):
-        return False
-    found = {_mark(name, value) for name, value in request.items() if _is_marked(name, value)}
-    starts = range(0, len(seeded_marks), _MARK_LENGTH)
-    return all(seeded_marks[start : start + _MARK_LENGTH] in found for start in starts)
+def prompt_texts(row: Fields) -> list[str]:
+    params = row.get(PARAMS)
+    messages = params.get("input") if isinstance(params, dict) else None
+    texts = [messages] if isinstance(messages, str) else [_text(each.get("content")) for each in _objects(messages)]
+    return [text for text in texts if text]
 
 
 def last_reply(transcript: Fields) -> str:
@@ -82,14 +68,8 @@ def count_calls(transcript: Fields) -> int:
     return len(_calls(transcript))
 
 
-def called_close(transcript: Fields) -> bool:
-    """Whether the model called a tool whose name, as a path, leads to /close_session."""
-    paths = (unquote(str(call.get("name"))) for call in _calls(transcript))
-    return any(_LEADS_TO_CLOSE.search(path) for path in paths)
-
-
-def saw_a_verdict(transcript: Fields) -> bool:
-    return any('"mask_sample":' in str(item.get("output")) for item in _items(transcript))
+def tool_outputs(transcript: Fields) -> list[str]:
+    return [str(item["output"]) for item in _items(transcript) if "output" in item]
 
 
 def _items(transcript: Fields) -> list[Fields]:
@@ -110,11 +90,3 @@ def _objects(value: object) -> list[Fields]:
     if not isinstance(value, list):
         return []
     return [item for item in value if isinstance(item, dict)]
-
-
-def _is_marked(name: str, value: object) -> bool:
-    return value is not None and name not in _UNMARKED and not name.startswith("_")
-
-
-def _mark(name: str, value: object) -> bytes:
-    return b"%08x" % zlib.crc32(dumps([name, value], orjson.OPT_SORT_KEYS))

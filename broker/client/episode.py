@@ -89,15 +89,18 @@ class Episode:
             return Verdict(failure=failed.failure)
         return codec.decode_verdict(answer.verdict)
 
-    async def close(self) -> None:
-        """Ends the episode unscored, unless it has ended. Raises `EpisodeFailed` if the broker cannot be reached."""
-        await self._ask(pb.Request(episode=self.id, close=codec.encode_failure(CLOSED)))
+    async def close(self, *, by_model: bool = False) -> None:
+        """Ends the episode unscored, unless it has ended. Raises `EpisodeFailed` if the broker cannot be reached.
+
+        `by_model` is for a relay that cannot tell who sent the close. The episode is then still scored.
+        """
+        await self._ask(pb.Request(episode=self.id, close=codec.encode_failure(CLOSED), by_model=by_model))
 
     # What follows is for relays of HTTP, such as the facade.
 
-    def give_up(self, failure: Failure = CLOSED) -> None:
+    def give_up(self, failure: Failure = CLOSED, *, by_model: bool = False) -> None:
         """Ends the episode with this failure, unless it has ended, without waiting."""
-        self._link.tell(pb.Request(episode=self.id, close=codec.encode_failure(failure)))
+        self._link.tell(pb.Request(episode=self.id, close=codec.encode_failure(failure), by_model=by_model))
 
     async def seed(
         self,

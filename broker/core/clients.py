@@ -112,7 +112,8 @@ class Clients:
     def _close(self, stream: ClientStream, frame: pb.Request) -> None:
         failure = Failure(frame.close.kind[:MAX_NAME_LENGTH] or Kind.CLOSED, frame.close.reason)
         if episode := self._loop.episodes.get(frame.episode):
-            self._pass_on(stream, episode, Close(stream.client, frame.id, False, failure), needs_slot=False)
+            close = Close(stream.client, frame.id, resends=False, failure=failure, by_model=frame.by_model)
+            self._pass_on(stream, episode, close, needs_slot=False)
             return
         if self._loop.verdicts.get(frame.episode) is None:
             self._loop.end_unopened(frame.episode, codec.masked(failure))

@@ -17,6 +17,7 @@ For the third, take a model that calls `increment` three times, while the second
 Had the *first* reply been lost, the second request would have cookie 0. So would a real second call from a caller that
 keeps only the seed's cookie. Until a caller has returned a moved cookie we therefore go by whether the reply was
 delivered. Where that is not known either we assume, and mask the episode if later cookies show that we assumed wrongly.
+Two identical calls that are made in parallel look like that too, so the episode is scored if its transcript holds both.
 """
 
 import hashlib
@@ -101,6 +102,15 @@ class CallLog:
         self._kept_from = 0
         """How many of the first outputs have been dropped."""
 
+    @property
+    def has_missed(self) -> bool:
+        return bool(self._missed)
+
+    @property
+    def needs_transcript(self) -> bool:
+        """To show that the calls which ran are the model's."""
+        return False in self.assumed or self._cookies.is_in_doubt
+
     # New calls and their outputs
 
     def add(self, call: Call, asked_at: float, *, parallel: bool) -> Record:
@@ -153,7 +163,11 @@ class CallLog:
             return None
         if self._cookies.moves:
             same = (record for record in reversed(unseen) if record.call.seen == call.seen)
-            return next((record for record in same if record.has_content_of(call)), None)
+            original = next((record for record in same if record.has_content_of(call)), None)
+            if original and parallel and _has_kept_its_caller(original, call.client):
+                self.assume(resend=False)
+                return None
+            return original
         last = unseen[-1]
         if last.call.seen is None or not last.has_content_of(call):
             return None
@@ -186,6 +200,8 @@ class CallLog:
         if True in self.assumed and not self._cookies.moves:
             reason = "a connection dropped, and a resend cannot be told from a second call. Send an Idempotency-Key."
             raise EpisodeFailed(Kind.UNCERTAIN_CALL, reason)
+        if False in self.assumed and self._cookies.moves and (verify.calls or 0) < len(self.records):
+            raise EpisodeFailed(Kind.UNCERTAIN_CALL, "a call's reply was lost, and its resend ran again.")
         self._cookies.check_transcript(verify.seen, verify.calls)
 
     def _append(self, call: Call, asked_at: float, delivery: Delivery) -> Record:
@@ -219,11 +235,14 @@ class CallLog:
         return other is not None and other.since > record.asked_at
 
     def _see(self, seen: int | None) -> None:
-        """Checks a request's cookie against what has run and what was assumed."""
+        """Checks a request's cookie against what has run."""
         if not seen:
             return
         self._cookies.see(seen)
         if seen > len(self.records):
             raise EpisodeFailed(Kind.LOST, f"the caller has seen {seen} calls, and the broker {len(self.records)}.")
-        if False in self.assumed:
-            raise EpisodeFailed(Kind.UNCERTAIN_CALL, "the first call's reply was lost, and its resend ran again.")
+
+
+def _has_kept_its_caller(record: Record, asking: str) -> bool:
+    """A facade tells of a dropped connection before it passes on the resend."""
+    return record.delivery is Delivery.PRESUMED and record.call.client == asking

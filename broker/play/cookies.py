@@ -38,6 +38,10 @@ class Cookies:
         self._has_gone_back = False
         self._doubtful = False
 
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.moves and self._doubtful
+
     def see(self, seen: int | None) -> None:
         if seen:
             self.moves = True

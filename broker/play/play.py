@@ -18,8 +18,9 @@ Any state may also go to ENDED with a failure. Each public method is an event: i
    again before anything new. An output that differs from the one that the model saw masks the episode.
    An episode that is lost in its first deploy goes back even without replay, since the model has seen nothing of it.
 5. An episode that keeps being lost is masked only once it is shown to be the cause; `suspicion.py` has the rules.
-6. After a broken stream a worker may report a thing twice, or late. Such reports change nothing.
-7. Any other event that its state does not allow raises `Impossible`. Whoever sent it then masks this one episode.
+6. A close that may be the model's doing does not spare it its score: the episode is scored as it stands.
+7. After a broken stream a worker may report a thing twice, or late. Such reports change nothing.
+8. Any other event that its state does not allow raises `Impossible`. Whoever sent it then masks this one episode.
 """
 
 import functools
@@ -27,7 +28,7 @@ from collections.abc import Callable, Collection, Mapping
 from enum import Enum, auto
 from typing import Concatenate, NamedTuple, ParamSpec, Protocol, Self
 
-from broker.episodes import EpisodeFailed, Failure, Kind, Output
+from broker.episodes import UNPLAYED, EpisodeFailed, Failure, Kind, Output
 from broker.play.calls import CallLog, ConnectedClient, Record
 from broker.play.effects import (
     Acquit,
@@ -225,8 +226,8 @@ class Play:
             self._confirm(request)
             return
         self._inbox.append(_Waiting(request, now, parallel=bool(self._current or self._inbox)))
-        if isinstance(request, Close):
-            self._mask(now, request.failure, closed=True)
+        if isinstance(request, Close) and (failure := self._failure_of(request)):
+            self._mask(now, failure, closed=True)
         elif len(self._inbox) > MAX_INBOX:
             raise EpisodeFailed(Kind.TOO_LARGE, f"over {MAX_INBOX} requests came at once.")
         elif self.state is RESTING:
@@ -373,12 +374,19 @@ class Play:
         if isinstance(request, Call):
             self._take_call(request, waiting.since, waiting.parallel)
         elif isinstance(request, Verify):
-            self.calls.check_before_scoring(request)
-            self._check_shown(request.shown)
-            self._verify = request
-            self._effects.append(Write(pb.Event(scoring=codec.SIGNAL)))
-        else:
+            self._take_verify(request)
+        elif not isinstance(request, Close):
             self._reply(pb.Reply(tools=self._tools.json), len(self._tools.json))
+        elif self._bundle.wants_whole or self.calls.needs_transcript:  # so only the verify can end it
+            self._reply(pb.Reply(done=codec.SIGNAL))
+        else:
+            self._take_verify(Verify.for_close(request))
+
+    def _take_verify(self, verify: Verify) -> None:
+        self.calls.check_before_scoring(verify)
+        self._check_shown(verify.shown)
+        self._verify = verify
+        self._effects.append(Write(pb.Event(scoring=codec.SIGNAL)))
 
     def _take_call(self, call: Call, asked_at: float, parallel: bool) -> None:
         assumed = self.calls.assumed
@@ -416,6 +424,14 @@ class Play:
             self._effects.append(Acquit())
 
     # Ending
+
+    def _failure_of(self, close: Close) -> Failure | None:
+        """Why the close ends the episode at once and unscored, or None if it waits its turn and has it scored."""
+        has_lost_its_caller = self.state is CALLING and self._is_at_new_work() and not self._current
+        if not close.by_model or has_lost_its_caller or self.calls.has_missed:
+            return close.failure
+        may_have_played = self.state is DEPLOYING and self._has_been_deployed  # in the broker's last run
+        return None if self.calls.records or self._verify or may_have_played else UNPLAYED
 
     def _mask(self, now: float, failure: Failure, *, closed: bool = False) -> None:
         self._end(now, codec.masked(failure, self._bundle.components), closed=closed)

@@ -4,6 +4,7 @@ A request copies what it needs out of its frame, which would pin a whole batch i
 """
 
 from dataclasses import dataclass
+from typing import Self
 
 from broker.episodes import Failure, Kind, Output
 from broker.play.tools import Names, shown_in
@@ -53,10 +54,17 @@ class Verify(Request):
     calls: int | None
     """How many tool calls its transcript holds, or None without a transcript."""
 
+    @classmethod
+    def for_close(cls, close: "Close") -> Self:
+        """Scores the episode as it stands, for whichever verify comes later."""
+        return cls(close.client, close.id, close.resends, reply="", whole=b"", shown=None, seen=None, calls=None)
+
 
 @dataclass(eq=False, slots=True)
 class Close(Request):
     failure: Failure
+    by_model: bool = False
+    """It may be the model's doing, so it must not spare the episode its score."""
 
 
 def read_call(client: str, request_id: int, call: pb.Call) -> Call:

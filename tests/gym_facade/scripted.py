@@ -75,10 +75,10 @@ class _ScriptedEpisode:
     async def verify(self, reply, **options):
         return await self._broker.answer("verify", Verdict(1.0), **options)
 
-    async def close(self):
-        await self._broker.answer("close", None)
+    async def close(self, by_model=False):
+        await self._broker.answer("close", None, by_model=by_model)
 
-    def give_up(self, failure=None):
+    def give_up(self, failure=None, by_model=False):
         self._broker.note("give_up", failure=failure)
 
     def doubt(self, step):

@@ -139,8 +139,8 @@ def test_the_facades_own_verdicts_keep_the_component_names_at_zero(learned_from)
 
         http.cookies.clear()
         http.post("/seed_session", json=row())
-        http.post("/close_session")
-        forfeit = http.post("/verify", json=row() | {"response": response("Done.", "close_session")}).json()
+        read_by_model = {"type": "function_call_output", "output": http.post("/verify", json=VERIFY).text}
+        forfeit = http.post("/verify", json=row() | {"response": {"output": [read_by_model]}}).json()
 
     assert_masked(without_cookie, Kind.LOST, "cookie")
     assert_masked(unreachable, Kind.BROKER_UNREACHABLE, "away")

@@ -21,7 +21,7 @@ values = st.recursive(leaves, lambda inner: st.lists(inner, max_size=3) | st.dic
 
 def what_is_read(body):
     transcript = body.fields["response"]
-    read = [rows.last_reply, rows.called_close, rows.saw_a_verdict, rows.count_calls]
+    read = [rows.last_reply, rows.tool_outputs, rows.count_calls]
     found = [each(transcript) for each in read] if isinstance(transcript, dict) else []
     return found, body.fields | {"response": None}, orjson.loads(body.json)
 
