@@ -20,15 +20,13 @@
 Each method is an event. What must be done about it is appended to `effects`, for the caller to carry out in order.
 """
 
-import itertools
 import math
-from collections import deque
 from collections.abc import Iterable, Mapping
 
 from broker.episodes import MIB, Attempt, Failure, Kind, Task
-from broker.pool.attempts import Attempts
-from broker.pool.effects import Activate, Admit, Deploy, Evict, Grant, Mask, PoolEffect, Remove, TearDown, TurnAway
-from broker.pool.queue import Job, Lane, Share
+from broker.pool.effects import Deploy, Evict, Remove
+from broker.pool.ledger import Ledger
+from broker.pool.queue import Share
 from broker.pool.state import Bundle, Limits, PooledEpisode, PooledWorker, Slot, SlotState
 from broker.pool.warmth import Warmth, Wish
 
@@ -41,14 +39,14 @@ _FINAL = (Kind.BAD_ROW, Kind.TOO_LARGE)
 
 class Pool:
     def __init__(self, epoch: int = 0) -> None:
-        self.effects: deque[PoolEffect] = deque()
-        self.bundles: dict[Bundle, Warmth] = {}
+        self._ledger = Ledger(epoch)
+        self.effects = self._ledger.effects
+        self.bundles = self._ledger.bundles
         self.total: float = math.inf
-        self.held = 0
-        self._shares: Mapping[str, Share] = {}
-        self._jobs: dict[str, Job] = {}
-        self._attempts = Attempts()
-        self._numbers = itertools.count(epoch + 1)
+
+    @property
+    def held(self) -> int:
+        return self._ledger.held
 
     # Settings and workers. Call `settle` after changing a bundle's limits or making a worker usable.
 
@@ -65,12 +63,10 @@ class Pool:
 
     def configure(self, total: float, shares: Mapping[str, Share]) -> None:
         self.total = total
-        self._shares = shares
-        for job in self._jobs.values():
-            job.share = self.share(job.name)
+        self._ledger.set_shares(shares)
 
     def share(self, job: str) -> Share:
-        return self._shares.get(job) or Share()
+        return self._ledger.share(job)
 
     def add_worker(self, bundle: Bundle, worker_id: str) -> PooledWorker:
         worker = PooledWorker(worker_id, bundle)
@@ -108,8 +104,8 @@ class Pool:
     def remove_worker(self, worker: PooledWorker, now: float) -> None:
         del worker.bundle.workers[worker.id]
         for slot in list(worker.held.values()):
-            self._tear_down(slot)
-            self._release(slot)
+            self._ledger.tear_down(slot)
+            self._ledger.release(slot)
         self.settle(now)
 
     # Episodes
@@ -117,18 +113,19 @@ class Pool:
     def seed(
         self, bundle: Bundle, episode_id: str, job: str, task: Task, now: float, attempt: Attempt | None = None
     ) -> PooledEpisode:
-        episode = self._open(bundle, episode_id, job, task, now)
-        if attempt and self._attempts.is_late(job, attempt):
-            self._mask(episode, Kind.CLOSED, _RETRIED)
+        episode = self._ledger.open(bundle, episode_id, job, task, now)
+        if attempt and self._ledger.attempts.is_late(job, attempt):
+            self._ledger.mask(episode, Kind.CLOSED, _RETRIED)
             return episode
         is_retry = attempt is not None and self._replace_earlier(episode, attempt)
         if len(bundle.waiting) >= MAX_WAITING or bundle.row_bytes > MAX_ROW_BYTES:
-            self._mask(episode, Kind.QUEUE_TIMEOUT, f"the queue is at its limit, with {len(bundle.waiting)} episodes.")
+            reason = f"the queue is at its limit, with {len(bundle.waiting)} episodes."
+            self._ledger.mask(episode, Kind.QUEUE_TIMEOUT, reason)
             return episode
         bundle.unanswered.start(episode, now)
         self._take_spare_or_queue(episode, now)
         if is_retry and episode in bundle.unanswered:  # held back, its seed might be hung up on and lose the place
-            self._admit(episode)
+            self._ledger.admit(episode)
             bundle.idle.start(episode, now)
         self.settle(now)
         return episode
@@ -144,24 +141,23 @@ class Pool:
         attempt: Attempt | None = None,
     ) -> PooledEpisode:
         """Takes back an episode of an earlier run, with the worker and the number of the slot that it had."""
-        episode = self._open(bundle, episode_id, job, task, now)
+        episode = self._ledger.open(bundle, episode_id, job, task, now)
         if attempt:
             self._replace_earlier(episode, attempt)
         if placed is None:
-            self._enqueue(episode, now)
+            self._ledger.enqueue(episode, now)
             bundle.idle.start(episode, now)
         else:
-            self._charge(self._occupy(*placed, task, now), episode)
+            self._ledger.charge(self._ledger.occupy(*placed, task, now), episode)
         return episode
 
     def attend(self, episode: PooledEpisode, now: float) -> None:
         """A caller waits for an episode that has no slot."""
-        if self._line_up(episode):
+        if self._ledger.line_up(episode):
             self.settle(now)
 
     def set_aside(self, episode: PooledEpisode) -> None:
-        episode.bundle.queue.discard(episode)
-        episode.bundle.retries.discard(episode)
+        self._ledger.set_aside(episode)
 
     def work(self, episode: PooledEpisode, now: float, *, scoring: bool = False) -> None:
         """A call or scoring begins, and the idle clock stops."""
@@ -175,15 +171,15 @@ class Pool:
         episode.bundle.idle.start(episode, now)
 
     def end(self, episode: PooledEpisode, now: float) -> None:
-        self._end(episode)
+        self._ledger.end(episode)
         self.settle(now)
 
     def requeue(self, episode: PooledEpisode, now: float, *, company: int = 0) -> None:
         """The episode gives up its deployment, and waits for another: in its old place, or in quarantine."""
-        self._detach(episode)
+        self._ledger.detach(episode)
         if company:
             episode.bundle.quarantine.line_up(episode, company, now)
-        self._enqueue(episode, now)
+        self._ledger.enqueue(episode, now)
         self.settle(now)
 
     def acquit(self, episode: PooledEpisode, now: float) -> None:
@@ -193,13 +189,13 @@ class Pool:
 
     def mask_waiting(self, bundle: Bundle, failure: Failure) -> None:
         for episode in list(bundle.waiting.since):
-            self._mask(episode, failure.kind, failure.reason)
+            self._ledger.mask(episode, failure.kind, failure.reason)
 
     def mask_all(self, bundle: Bundle, failure: Failure) -> None:
         self.mask_waiting(bundle, failure)
         for slot in bundle.slots():
             if slot.episode:
-                self._mask(slot.episode, failure.kind, failure.reason)
+                self._ledger.mask(slot.episode, failure.kind, failure.reason)
 
     def warm(self, bundle: Bundle, tasks: Iterable[Task], now: float) -> None:
         for task in tasks:
@@ -213,13 +209,13 @@ class Pool:
 
     def deployed(self, slot: Slot, now: float) -> None:
         if slot.state is SlotState.STARTING:
-            self._stop_deploying(slot)
+            self._ledger.stop_deploying(slot)
             slot.worker.breaker.succeeded()
             for episode in slot.worker.bundle.retries.succeeded(slot.task):
-                self._line_up(episode)
+                self._ledger.line_up(episode)
             slot.state = SlotState.WARM
             if slot.episode:
-                self._activate(slot.episode, slot, now)
+                self._ledger.activate(slot.episode, slot, now)
             self.settle(now)
 
     def deploy_failed(self, slot: Slot, failure: Failure, now: float) -> None:
@@ -230,20 +226,20 @@ class Pool:
         bundle = slot.worker.bundle
         bundle.ceiling.lower(bundle.held - bundle.closing - 1, now)
         if episode := slot.episode:
-            self._turn_away(episode, "its source had no room.")
+            self._ledger.turn_away(episode, "its source had no room.")
             if company := bundle.quarantine.companies.get(episode):
                 bundle.quarantine.line_up(episode, company, now)
-            self._line_up(episode)
+            self._ledger.line_up(episode)
         self.discard(slot, now)
 
     def discard(self, slot: Slot, now: float) -> None:
         """Tears down a slot that has no episode."""
-        self._tear_down(slot)
+        self._ledger.tear_down(slot)
         self.settle(now)
 
     def closed(self, slot: Slot, now: float) -> None:
         if slot.state is SlotState.CLOSING:
-            self._release(slot)
+            self._ledger.release(slot)
             self.settle(now)
 
     # Time
@@ -254,7 +250,7 @@ class Pool:
             for episode in bundle.idle.expired(now, limits.idle_timeout):
                 if episode.slot:
                     reason = f"no request came within idle-timeout ({limits.idle_timeout:g} s)."
-                    self._mask(episode, Kind.EXPIRED, reason)
+                    self._ledger.mask(episode, Kind.EXPIRED, reason)
                 else:
                     bundle.idle.stop(episode)
                     self.set_aside(episode)
@@ -262,13 +258,14 @@ class Pool:
             limits = bundle.limits
             for episode in bundle.waiting.expired(now, limits.queue_timeout):
                 reason = f"no slot came free within queue-timeout ({limits.queue_timeout:g} s)"
-                self._mask(episode, Kind.QUEUE_TIMEOUT, f"{reason}; the bundle has {bundle.capacity}.")
+                self._ledger.mask(episode, Kind.QUEUE_TIMEOUT, f"{reason}; the bundle has {bundle.capacity}.")
             for slot in bundle.deploying.expired(now, limits.deploy_timeout):
                 reason = f"the deploy outlasted deploy-timeout ({limits.deploy_timeout:g} s)."
                 self._deploy_failed(slot, Failure(Kind.DEPLOY_FAILED, reason), tried_at=now, now=now)
             for episode in bundle.busy.expired(now, limits.call_timeout):
                 what = "scoring" if episode.slot and episode.slot.state is SlotState.SCORING else "a tool call"
-                self._mask(episode, Kind.CALL_TIMEOUT, f"{what} outlasted call-timeout ({limits.call_timeout:g} s).")
+                reason = f"{what} outlasted call-timeout ({limits.call_timeout:g} s)."
+                self._ledger.mask(episode, Kind.CALL_TIMEOUT, reason)
             self._expire_warmth(bundle, now)
             bundle.retries.tick(now, limits)
             bundle.ceiling.probe(bundle.capacity, now)
@@ -276,6 +273,17 @@ class Pool:
 
     def settle(self, now: float) -> None:
         """Hands out every slot that may be handed out."""
+        self._serve(now)
+        if any(warmth.spares or warmth.wishes for warmth in self.bundles.values()):
+            self._balance_warmth(now)
+            self._serve(now)  # a spare that gave way while it was starting has made room for another deploy
+        for bundle in self.bundles:
+            while bundle.unanswered and len(bundle.waiting) - len(bundle.unanswered) < bundle.limits.max_queue:
+                episode = bundle.unanswered.oldest()
+                self._ledger.admit(episode)
+                bundle.idle.start(episode, now)
+
+    def _serve(self, now: float) -> None:
         for bundle in self.bundles:
             if bundle.quarantine.companies:
                 self._serve_suspects(bundle, now)
@@ -283,13 +291,6 @@ class Pool:
                 self._serve_retries(bundle, now)
         while self.held < self.total and self._serve_one(now):
             pass
-        for bundle in self.bundles:
-            while bundle.unanswered and len(bundle.waiting) - len(bundle.unanswered) < bundle.limits.max_queue:
-                episode = bundle.unanswered.oldest()
-                self._admit(episode)
-                bundle.idle.start(episode, now)
-        if any(warmth.spares or warmth.wishes for warmth in self.bundles.values()):
-            self._balance_warmth(now)
 
     def _serve_one(self, now: float) -> bool:
         choices = [
@@ -334,8 +335,8 @@ class Pool:
         return self.held < self.total and episode.lane.job.has_room
 
     def _deploy(self, episode: PooledEpisode, worker: PooledWorker, now: float) -> Slot:
-        slot = self._occupy(worker, next(self._numbers), episode.task, now)
-        self._grant(episode, slot, now)
+        slot = self._ledger.occupy(worker, next(self._ledger.numbers), episode.task, now)
+        self._ledger.grant(episode, slot, now)
         self.effects.append(Deploy(slot))
         return slot
 
@@ -343,11 +344,11 @@ class Pool:
         demand = {bundle: sum(lane.demand for lane in bundle.queue.contenders()) for bundle in self.bundles}
         for bundle, warmth in self.bundles.items():
             while warmth.spares and demand[bundle] > max(0, bundle.free + bundle.closing):
-                self._tear_down(warmth.spares.clock.newest())
+                self._ledger.tear_down(warmth.spares.clock.newest())
         wanted = sum(max(0, min(demand[bundle], bundle.free + bundle.closing)) for bundle in self.bundles)
         for bundle, warmth in self.bundles.items():
             while warmth.spares and wanted > max(0, self.total - self.held + sum(b.closing for b in self.bundles)):
-                self._tear_down(warmth.spares.clock.newest())
+                self._ledger.tear_down(warmth.spares.clock.newest())
             while warmth.wishes and not demand[bundle] and self.held + wanted < self.total:
                 if (worker := bundle.place(now)) is None:
                     break
@@ -355,7 +356,7 @@ class Pool:
                 warmth.wishes.discard(wish)
                 if not bundle.retries.of(wish.task):
                     worker.breaker.deploying(now)
-                    slot = self._occupy(worker, next(self._numbers), wish.task, now)
+                    slot = self._ledger.occupy(worker, next(self._ledger.numbers), wish.task, now)
                     warmth.spares.add(slot, now)
                     self.effects.append(Deploy(slot))
 
@@ -364,7 +365,26 @@ class Pool:
         for wish in warmth.wishes.clock.expired(now, bundle.limits.warm_timeout):
             warmth.wishes.discard(wish)
         for slot in warmth.spares.clock.expired(now, bundle.limits.warm_timeout):
-            self._tear_down(slot)
+            self._ledger.tear_down(slot)
+
+    # Seeds
+
+    def _replace_earlier(self, episode: PooledEpisode, attempt: Attempt) -> bool:
+        """Returns whether an earlier attempt was still open."""
+        episode.attempt = attempt
+        earlier = self._ledger.attempts.add(episode, attempt)
+        for replaced in earlier:
+            self._ledger.mask(replaced, Kind.CLOSED, _RETRIED)
+            episode.rank = min(episode.rank, replaced.rank)
+        return bool(earlier)
+
+    def _take_spare_or_queue(self, episode: PooledEpisode, now: float) -> None:
+        warmth = self.bundles[episode.bundle]
+        if episode.lane.job.has_room and (spare := warmth.spares.take(episode.task)):
+            self._ledger.grant(episode, spare, now)
+        else:
+            warmth.wishes.take(episode.task)  # it is too late to be ahead of this one
+            self._ledger.enqueue(episode, now)
 
     # Failed deploys
 
@@ -373,7 +393,7 @@ class Pool:
         if failure.kind not in _FINAL and slot.worker.bundle.limits.outage_timeout:
             self._try_again(slot, failure, tried_at, now)
         elif slot.episode:
-            self._mask(slot.episode, failure.kind, failure.reason)
+            self._ledger.mask(slot.episode, failure.kind, failure.reason)
         self.discard(slot, now)
 
     def _try_again(self, slot: Slot, failure: Failure, tried_at: float, now: float) -> None:
@@ -383,7 +403,7 @@ class Pool:
         is_new = bundle.retries.of(slot.task) is None
         failing = bundle.retries.failed(slot, failure, now, bundle.limits)
         if episode := slot.episode:
-            self._turn_away(episode, f"its deploy failed: {failure.reason}")
+            self._ledger.turn_away(episode, f"its deploy failed: {failure.reason}")
             bundle.quarantine.discard(episode)
             failing.episodes[episode] = None
         if is_new:
@@ -392,140 +412,4 @@ class Pool:
             self.mask_waiting(bundle, Failure(failure.kind, f"deploys keep failing. The last cause: {failure.reason}"))
         elif failing.is_overdue(tried_at, bundle.limits) and not failing.witnesses(bundle.at_large()):
             for waiting in list(failing.episodes):
-                self._mask(waiting, failure.kind, failure.reason)
-
-    def _turn_away(self, episode: PooledEpisode, reason: str) -> None:
-        self.effects.append(TurnAway(episode, reason))
-        self._detach(episode)
-        episode.bundle.waiting.resume(episode, episode.queued_at)
-
-    # The bookkeeping of each transition
-
-    def _open(self, bundle: Bundle, episode_id: str, name: str, task: Task, now: float) -> PooledEpisode:
-        if name not in bundle.lanes:
-            job = self._jobs.setdefault(name, Job(name, self.share(name)))
-            job.lanes += 1
-            bundle.lanes[name] = Lane(job)
-        lane = bundle.lanes[name]
-        lane.episodes += 1
-        bundle.row_bytes += len(task.row)
-        return PooledEpisode(episode_id, bundle, lane, task, rank=next(self._numbers), queued_at=now)
-
-    def _replace_earlier(self, episode: PooledEpisode, attempt: Attempt) -> bool:
-        """Returns whether an earlier attempt was still open."""
-        episode.attempt = attempt
-        earlier = self._attempts.add(episode, attempt)
-        for replaced in earlier:
-            self._mask(replaced, Kind.CLOSED, _RETRIED)
-            episode.rank = min(episode.rank, replaced.rank)
-        return bool(earlier)
-
-    def _take_spare_or_queue(self, episode: PooledEpisode, now: float) -> None:
-        warmth = self.bundles[episode.bundle]
-        if episode.lane.job.has_room and (spare := warmth.spares.take(episode.task)):
-            self._grant(episode, spare, now)
-        else:
-            warmth.wishes.take(episode.task)  # it is too late to be ahead of this one
-            self._enqueue(episode, now)
-
-    def _enqueue(self, episode: PooledEpisode, now: float) -> None:
-        episode.queued_at = now
-        episode.bundle.waiting.start(episode, now)
-        self._line_up(episode)
-
-    def _line_up(self, episode: PooledEpisode) -> bool:
-        """Returns whether the episode is in line: it may have a slot, or be a suspect."""
-        bundle = episode.bundle
-        if episode not in bundle.waiting or episode in bundle.quarantine.companies:
-            return False
-        bundle.idle.stop(episode)
-        bundle.queue.add(episode)
-        return True
-
-    def _admit(self, episode: PooledEpisode) -> None:
-        if episode.bundle.unanswered.stop(episode):
-            self.effects.append(Admit(episode))
-
-    def _occupy(self, worker: PooledWorker, number: int, task: Task, now: float) -> Slot:
-        slot = Slot(number, worker, task)
-        worker.held[number] = slot
-        self.held += 1
-        worker.bundle.held += 1
-        worker.bundle.deploys[worker.host] += 1
-        worker.bundle.deploying.start(slot, now)
-        return slot
-
-    def _charge(self, slot: Slot, episode: PooledEpisode) -> None:
-        episode.slot = slot
-        slot.episode = episode
-        slot.lane = episode.lane
-        episode.lane.held += 1
-        episode.lane.job.held += 1
-
-    def _grant(self, episode: PooledEpisode, slot: Slot, now: float) -> None:
-        self._admit(episode)
-        self._detach(episode)
-        self._charge(slot, episode)
-        self.effects.append(Grant(episode, slot))
-        if slot.state is SlotState.WARM:
-            self._activate(episode, slot, now)
-
-    def _activate(self, episode: PooledEpisode, slot: Slot, now: float) -> None:
-        slot.state = SlotState.ACTIVE
-        episode.bundle.idle.start(episode, now)
-        self.effects.append(Activate(episode, slot))
-
-    def _detach(self, episode: PooledEpisode) -> None:
-        bundle = episode.bundle
-        self.set_aside(episode)
-        for clock in (bundle.waiting, bundle.unanswered, bundle.busy, bundle.idle):
-            clock.stop(episode)
-        if slot := episode.slot:
-            episode.slot = None
-            slot.episode = None
-            self._tear_down(slot)
-
-    def _mask(self, episode: PooledEpisode, kind: str, reason: str) -> None:
-        self.effects.append(Mask(episode, Failure(kind, reason)))
-        self._end(episode)
-
-    def _end(self, episode: PooledEpisode) -> None:
-        if not episode.ended:
-            episode.ended = True
-            self._detach(episode)
-            episode.bundle.quarantine.discard(episode)
-            if episode.attempt:
-                self._attempts.discard(episode, episode.attempt)
-            episode.bundle.row_bytes -= len(episode.task.row)
-            episode.lane.episodes -= 1
-            self._forget_if_empty(episode.bundle, episode.lane)
-
-    def _stop_deploying(self, slot: Slot) -> None:
-        if slot.worker.bundle.deploying.stop(slot):
-            slot.worker.bundle.deploys[slot.worker.host] -= 1
-
-    def _tear_down(self, slot: Slot) -> None:
-        if slot.state is not SlotState.CLOSING:
-            self._stop_deploying(slot)
-            self.bundles[slot.worker.bundle].spares.discard(slot)
-            slot.state = SlotState.CLOSING
-            slot.worker.bundle.closing += 1
-            self.effects.append(TearDown(slot))
-
-    def _release(self, slot: Slot) -> None:
-        bundle = slot.worker.bundle
-        del slot.worker.held[slot.number]
-        self.held -= 1
-        bundle.held -= 1
-        bundle.closing -= 1
-        if lane := slot.lane:
-            lane.held -= 1
-            lane.job.held -= 1
-            self._forget_if_empty(bundle, lane)
-
-    def _forget_if_empty(self, bundle: Bundle, lane: Lane) -> None:
-        if not lane.episodes and not lane.held:
-            del bundle.lanes[lane.job.name]
-            lane.job.lanes -= 1
-            if not lane.job.lanes:
-                del self._jobs[lane.job.name]
+                self._ledger.mask(waiting, failure.kind, failure.reason)

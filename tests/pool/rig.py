@@ -37,7 +37,9 @@ class Rig:
 
     def take(self, kind):
         effects = [effect for effect in self.pool.effects if isinstance(effect, kind)]
-        self.pool.effects = deque(effect for effect in self.pool.effects if not isinstance(effect, kind))
+        others = [effect for effect in self.pool.effects if not isinstance(effect, kind)]
+        self.pool.effects.clear()
+        self.pool.effects.extend(others)
         return effects
 
     def finish(self, episode):

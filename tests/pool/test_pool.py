@@ -196,6 +196,14 @@ def test_warm_episodes_give_way_to_demand_one_for_one():
     assert episode.slot and not rig.take(TearDown)
 
 
+def test_a_spare_that_gives_way_while_it_starts_lets_the_next_deploy_begin():
+    rig = Rig(2, max_deploys=1)
+    rig.pool.warm(rig.bundle, [Task("all", 1)], 0)
+    first = rig.seed()
+    rig.seed()
+    assert first.slot
+
+
 def test_warm_episodes_give_way_to_another_bundle_under_the_total():
     rig = Rig(2)
     other = rig.add_bundle("other", 2)
