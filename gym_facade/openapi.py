@@ -171,7 +171,10 @@ VERIFY = {
 }
 
 CLOSE_SESSION = {
-    "description": "Ends the episode unscored, unless it has ended. The legacy flow names it by its cookie alone.",
+    "description": (
+        "Ends the episode, unless it has ended. The legacy flow names it by its cookie alone, which a model could send"
+        " too, so there it is scored as it stands, or stays open if that needs a transcript."
+    ),
     "parameters": [_COOKIE],
     "requestBody": _body(_object(_NAME_FIELDS), legacy={}, typed=_TYPED_NAMES),
     "responses": {"200": _json("It has ended, or never began.", _object(_SESSION_FIELD)), **_BAD_BODIES},
