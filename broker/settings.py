@@ -83,7 +83,13 @@ class JobTable(Options):
     cap: Positive | None = None
 
 
-class BrokerOptions(LogOptions):
+class WearOptions(Options):
+    max_memory_growth: Positive | None = option(
+        None, "MIB", "replace a worker whose memory has grown by this much (default: a quarter of its host's)"
+    )
+
+
+class BrokerOptions(WearOptions, LogOptions):
     listen: Address = option(DEFAULT_ADDRESS, "HOST:PORT", "where clients and workers connect")
     web: Address | None = option(None, "HOST:PORT", "where to serve the status page and /metrics")
     total_capacity: Positive | None = option(None, "N", "most episodes at once, across bundles")
