@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 import sys
+from dataclasses import replace
 
 from broker.console.logs import start_logging
 from broker.episodes import BrokerError
@@ -13,6 +14,7 @@ from broker.workers.process import run_worker
 
 def main() -> None:
     assignment, scratch, logs = pickle.load(sys.stdin.buffer)
+    scratch = replace(scratch, folder=scratch.folder.absolute())  # the source may change the working directory
     start_logging(logs)
     try:
         with contextlib.suppress(BrokerError):  # the broker reports it, if there still is one

@@ -12,12 +12,14 @@ The broker repeats its last command after a broken stream, so a command that has
 Say step 3 runs, and the stream breaks before its output is sent. On the next stream the broker sends step 3 again.
 Three steps have been recorded here and the call is the same, so the kept output goes back.
 
-Whatever the source raises or returns, what leaves here is a well-formed report.
+Whatever the source raises or returns, what leaves here is a well-formed report. The first verdict or failure stands.
 """
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from broker.console.text import describe
 from broker.episodes import (
@@ -35,11 +37,26 @@ from broker.episodes import (
 from broker.sources import BadArguments, Episode, Source, SourceFull
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
+from broker.workers.forks import end_if_fork
+from broker.workers.loop import ON_ESCAPE
 from broker.workers.soundness import sound_tools, sound_verdict
 
 log = logging.getLogger(__name__)
 
 Send = Callable[[pb.Report, int], None]
+
+
+class _Phase(NamedTuple):
+    """What a failure is put down to."""
+
+    kind: Kind
+    name: str
+
+
+_DEPLOY = _Phase(Kind.DEPLOY_FAILED, "the deploy")
+_CALL = _Phase(Kind.ENVIRONMENT_ERROR, "a tool call")
+_SCORING = _Phase(Kind.SCORING_FAILED, "scoring")
+_WAITING = _Phase(Kind.ENVIRONMENT_ERROR, "the episode's background work")
 
 
 class Player:
@@ -60,28 +77,34 @@ class Player:
         """The verdict or failure after which nothing more is run."""
         self._next: asyncio.Future[pb.Command | None] | None = None
         """Pending while the player waits for a command. None as its result means close."""
-        self._working: asyncio.Task[None] | None = None
+        self._phase = _DEPLOY
+        self._task: asyncio.Task[None] | None = None
+        """The task of `run`, from its first turn until the teardown."""
 
     async def run(self, task: pb.Task) -> None:
-        try:
-            if self.closing_since is None:
-                await self._attempt(self._start(task), Kind.DEPLOY_FAILED, "the deploy")
-            while self.closing_since is None:
+        """Give this a task of its own. A `GeneratorExit` from a future can be survived only in a task's first frame."""
+        ON_ESCAPE.set(self._fail)
+        self._task = asyncio.current_task()
+        if self.closing_since is None:
+            with self._masking(_DEPLOY):
+                await self._start(task)
+        while self.closing_since is None:
+            command = None  # the last one pins its whole batch in memory
+            with self._masking(_WAITING):
                 self._next = asyncio.get_running_loop().create_future()
                 command = await self._next
-                if command is None or self.closing_since is not None:
-                    break
-                if command.HasField("step"):
-                    await self._attempt(self._call(command.step), Kind.ENVIRONMENT_ERROR, "a tool call")
-                else:
-                    await self._attempt(self._score(command.score), Kind.SCORING_FAILED, "scoring")
-                del command  # it pins its whole batch in memory
-        finally:
-            if self._episode is not None:
-                try:
-                    await self._episode.close()
-                except Exception:
-                    log.exception("an episode failed to close")
+            if command is None or self._outcome or self.closing_since is not None:
+                continue
+            if command.HasField("step"):
+                with self._masking(_CALL):
+                    await self._call(command.step)
+            else:
+                with self._masking(_SCORING):
+                    await self._score(command.score)
+        self._task = None
+        if self._episode is not None:
+            with logging_failure("an episode's close"):
+                await self._episode.close()
 
     def take(self, command: pb.Command, kind: str) -> None:
         """A step, a score, or a start that is repeated."""
@@ -106,30 +129,33 @@ class Player:
     def close(self, now: float) -> None:
         if self.closing_since is None:
             self.closing_since = now
-            if self._working:
-                self._working.cancel()
+            if self._task and self._phase is not _WAITING:
+                self._task.cancel()
             elif self._next and not self._next.done():
                 self._next.set_result(None)
 
-    async def _attempt(self, work: Awaitable[None], kind: Kind, what: str) -> None:
-        """Turns what `work` raises into a failure, of `kind` unless it names its own. `close` may cancel it."""
-        task = asyncio.current_task()
-        assert task
-        self._working = task
+    @contextlib.contextmanager
+    def _masking(self, phase: _Phase) -> Iterator[None]:
+        """Turns whatever the block raises into a failure. `close` may cancel the block."""
+        assert self._task
+        self._phase = phase
         try:
-            await work
-        except EpisodeFailed as failed:
-            self._conclude(failed.failure)
-        except (Exception, asyncio.CancelledError) as error:
-            if self.closing_since is None:
-                if task.cancelling():
-                    raise
-                log.debug("%s raised", what, exc_info=True)
-                self._conclude(Failure(kind, f"{what} raised {describe(error)}"))
-        finally:
-            self._working = None
-            if self.closing_since is not None:
-                task.uncancel()
+            yield
+        except BaseException as error:
+            end_if_fork(error)
+            self._fail(error)
+        end_if_fork(None)
+        while self._task.uncancel():
+            pass
+
+    def _fail(self, error: BaseException) -> None:
+        if self._outcome or self.closing_since is not None:
+            return
+        if isinstance(error, EpisodeFailed):
+            self._conclude(error.failure)
+        else:
+            log.debug("%s raised", self._phase.name, exc_info=error)
+            self._conclude(Failure(self._phase.kind, f"{self._phase.name} raised {describe(error)}"))
 
     async def _start(self, task: pb.Task) -> None:
         try:
@@ -169,8 +195,9 @@ class Player:
         size = report.ByteSize()
         if size > MAX_OUTPUT_BYTES:
             raise EpisodeFailed(Kind.TOO_LARGE, f'the output of "{tool}" is over {MAX_OUTPUT_BYTES // MIB} MiB.')
-        self._output = report
-        self._send(report, size)
+        if not self._outcome:
+            self._output = report
+            self._send(report, size)
 
     async def _score(self, verify: pb.Verify) -> None:
         assert self._episode
@@ -180,9 +207,22 @@ class Player:
         size = report.ByteSize()
         if size > MAX_BODY_BYTES:
             raise EpisodeFailed(Kind.TOO_LARGE, f"the verdict is over {MAX_BODY_BYTES // MIB} MiB.")
-        self._outcome = report
-        self._send(report, size)
+        if not self._outcome:
+            self._outcome = report
+            self._send(report, size)
 
     def _conclude(self, failure: Failure) -> None:
         self._outcome = pb.Report(slot=self._slot, failure=codec.encode_failure(failure))
         self._send(self._outcome, 0)
+
+
+@contextlib.contextmanager
+def logging_failure(what: str) -> Iterator[None]:
+    """For a teardown, whose failure changes no reward."""
+    try:
+        yield
+    except BaseException as error:
+        end_if_fork(error)
+        log.error("%s raised %s", what, describe(error))
+        log.debug("%s raised", what, exc_info=True)
+    end_if_fork(None)

@@ -1,34 +1,77 @@
-"""A worker as a whole process: its event loop and its signals."""
+"""A worker as a whole process, in which a source's code behaves as it does in a plain Python process."""
 
 import asyncio
 import os
-import signal
-import threading
-
-import uvloop
+import sys
 
 from broker.console.options import ENV_PREFIX
+from broker.workers.forks import disable_grpc_fork_hooks, watch_for_forks
+from broker.workers.loop import WorkerLoop
 from broker.workers.scratch import Scratch
+from broker.workers.signals import StopSignals, clear_inherited_signals
+from broker.workers.stdio import safe_streams
+from broker.workers.wear import Wear
 from broker.workers.worker import Assignment, Worker
 
+_WATCH_INTERVAL = 0.25
 
-def run_worker(assignment: Assignment, scratch: Scratch, drain_timeout: float = 0) -> None:
-    """Runs a worker to its end. SIGTERM drains it for up to `drain_timeout`, and Ctrl-C stops it."""
+
+def run_worker(assignment: Assignment, scratch: Scratch, drain_timeout: float = 0) -> bool:
+    """Runs a worker to its end, in the main thread. SIGTERM drains it for up to `drain_timeout`, and Ctrl-C stops it.
+
+    Returns whether it ended because it was worn out. Threads may be left, so end the process without joining them.
+    """
+    _hide_tokens()
+    _hide_main_module()
+    disable_grpc_fork_hooks()
+    watch_for_forks()
+    clear_inherited_signals()
+    with safe_streams():
+        loop = WorkerLoop()
+        return loop.run(_work(loop, assignment, scratch, drain_timeout))
+
+
+async def _work(loop: WorkerLoop, assignment: Assignment, scratch: Scratch, drain_timeout: float) -> bool:
+    worker = Worker(assignment, scratch.files)
+    told_to_end = asyncio.Event()
+
+    def drain() -> None:
+        told_to_end.set()
+        worker.leave()
+        loop.call_later(drain_timeout, worker.stop)
+
+    def stop() -> None:
+        told_to_end.set()
+        worker.stop()
+
+    async def watch() -> None:
+        await worker.opened.wait()
+        signals.install()  # again, since some libraries take these signals as they are imported
+        wear = Wear(loop, assignment.max_memory_growth)
+        while True:
+            await asyncio.sleep(_WATCH_INTERVAL)
+            if cause := wear.cause(worker.episodes):
+                worker.wear_out(cause)
+
+    signals = StopSignals(drain, stop)
+    signals.install()
+    watching = asyncio.create_task(watch())
+    try:
+        await worker.run()
+    finally:
+        watching.cancel()
+    return worker.is_worn_out and not told_to_end.is_set()
+
+
+def _hide_tokens() -> None:
+    """Environments inherit our variables, and the model's commands run in them."""
     for name in list(os.environ):
         if name.startswith(ENV_PREFIX) and name.endswith("TOKEN"):
-            del os.environ[name]  # environments inherit ours, and the model's commands run in them
+            del os.environ[name]
 
-    async def main() -> None:
-        worker = Worker(assignment, scratch.files)
-        loop = asyncio.get_running_loop()
 
-        def drain() -> None:
-            worker.leave()
-            loop.call_later(drain_timeout, worker.stop)
-
-        if threading.current_thread() is threading.main_thread():
-            loop.add_signal_handler(signal.SIGTERM, drain)
-            loop.add_signal_handler(signal.SIGINT, worker.stop)
-        await worker.run()
-
-    uvloop.run(main())
+def _hide_main_module() -> None:
+    """A child that `multiprocessing` spawns would import it first, on the time that a grader gives the child."""
+    main = sys.modules["__main__"]
+    main.__spec__ = None
+    vars(main).pop("__file__", None)

@@ -10,13 +10,15 @@ Only then does it report on slots. An earlier report is dropped, since the broke
 
 Its episodes outlive a broken stream and a restarted broker. It gives them up only when told to, when stopped, or when
 the broker has been away for `timeout`, and then tears every one down.
+
+A worker that is worn out leaves: it takes no new episodes, and ends when its own have. Whoever started it replaces it.
 """
 
 import asyncio
-import contextlib
 import logging
 import os
 import socket
+import sys
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -33,11 +35,15 @@ from broker.wire import codec
 from broker.wire.broker_pb2_grpc import BrokerServiceStub
 from broker.wire.channel import RECONNECT_WAIT, BrokerAbsent, Credentials, dial, explain
 from broker.wire.stream import Stream, heartbeat_for
+from broker.workers.forks import end_if_fork
 from broker.workers.offer import Offer
-from broker.workers.player import Player
+from broker.workers.player import Player, logging_failure
+from broker.workers.signals import interrupt_after
 from broker.workers.soundness import sound_catalog
 
 TEARDOWN_TIMEOUT = 60.0
+WORN_TEARDOWN_TIMEOUT = 3.0
+"""Seconds for the last teardowns of a worker that is worn out, which may well wait for what is stuck."""
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +61,8 @@ class Assignment:
     """This host's copy of the source, if it is not where the broker's is."""
     slots: int = 0
     host: str = field(default_factory=socket.gethostname)
+    max_memory_growth: int | None = None
+    """In MiB."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,8 @@ class _Opened:
 
 class Worker:
     def __init__(self, assignment: Assignment, scratch: Path) -> None:
+        self.opened = asyncio.Event()
+        self.is_worn_out = False
         self._assignment = assignment
         self._scratch = scratch
         self._players: dict[int, Player] = {}
@@ -74,7 +84,8 @@ class Worker:
         self._spec: SourceSpec | None = None
         self._opened: _Opened | None = None
         self._opening = asyncio.Lock()
-        self._cleanup = contextlib.AsyncExitStack()
+        self._source: Source | None = None
+        """Set once it must be closed, even if its catalog is refused."""
         self._stream: Stream[pb.Report] | None = None
         self._ready_on: Stream[pb.Report] | None = None
         """The current stream, once `ready` has been sent on it."""
@@ -82,6 +93,17 @@ class Worker:
         self._welcomed = False
         self._leaving = False
         self._ended: asyncio.Future[BrokerError | None] = asyncio.get_running_loop().create_future()
+
+    @property
+    def episodes(self) -> int:
+        return len(self._players)
+
+    def wear_out(self, cause: str) -> None:
+        if not self._leaving:
+            message = "this worker is worn out, and is replaced once its episodes have ended: %s"
+            log.warning(message, cause, extra={"worker": self._assignment.id})
+            self.is_worn_out = True
+            self.leave()
 
     def leave(self) -> None:
         """Takes no more episodes, and ends when those in play have."""
@@ -114,14 +136,16 @@ class Worker:
         for task in (watch, *self._getting_ready):
             task.cancel()
         await asyncio.wait([watch, *self._getting_ready])
-        await self._close_slots(list(self._players))
+        patience = WORN_TEARDOWN_TIMEOUT if self.is_worn_out else TEARDOWN_TIMEOUT
+        await self._close_slots(list(self._players), patience)
         if self._stream:  # the broker ends the stream when it has read this
             cause = str(self._ended.result() or "it was stopped.")
             self._stream.send(pb.Report(broken=codec.valid(cause)))
             await asyncio.wait([link], timeout=self._stream.heartbeat)
         link.cancel()
         await asyncio.wait([link])
-        await self._cleanup.aclose()
+        if self._source is not None:
+            await asyncio.wait([asyncio.create_task(_close(self._source, patience))], timeout=patience)
 
     async def _stay_connected(self) -> None:
         while not self._ended.done():
@@ -168,7 +192,8 @@ class Worker:
         elif kind == "start" and self._opened:
             player = Player(slot, self._opened.source, self._opened.index, self._report)
             self._players[slot] = player
-            self._playing[slot] = asyncio.create_task(self._play(slot, player, command.start))
+            self._playing[slot] = asyncio.create_task(player.run(command.start))
+            self._playing[slot].add_done_callback(lambda _: self._release(slot))
         elif kind == "close":
             self._report(pb.Report(slot=slot, closed=codec.SIGNAL))
         elif kind == "welcome" and self._stream:
@@ -183,20 +208,17 @@ class Worker:
             failure = pb.Failure(kind=Kind.LOST, reason="its worker no longer has it.")
             self._report(pb.Report(slot=slot, failure=failure))
 
-    async def _play(self, slot: int, player: Player, task: pb.Task) -> None:
-        try:
-            await player.run(task)
-        finally:
-            del self._players[slot], self._playing[slot]
-            self._report(pb.Report(slot=slot, closed=codec.SIGNAL))
+    def _release(self, slot: int) -> None:
+        del self._players[slot], self._playing[slot]
+        self._report(pb.Report(slot=slot, closed=codec.SIGNAL))
 
-    async def _close_slots(self, slots: list[int]) -> None:
+    async def _close_slots(self, slots: list[int], patience: float) -> None:
         tasks = [self._playing[slot] for slot in slots if slot in self._players]
         for slot in slots:
             if player := self._players.get(slot):
                 player.close(time.monotonic())
         if tasks:
-            await asyncio.wait(tasks, timeout=TEARDOWN_TIMEOUT)
+            await asyncio.wait(tasks, timeout=patience)
 
     async def _watch_teardowns(self) -> None:
         """A teardown that hangs has leaked something that only the end of this process can release."""
@@ -204,9 +226,7 @@ class Worker:
             await asyncio.sleep(TEARDOWN_TIMEOUT / 10)
             for slot, player in self._players.items():
                 if player.closing_since is not None and time.monotonic() - player.closing_since > TEARDOWN_TIMEOUT:
-                    if not self._leaving:
-                        log.warning("a teardown hangs, so this worker drains", extra={"worker": self._assignment.id})
-                    self.leave()
+                    self.wear_out("a teardown hangs")
                     self._report(pb.Report(slot=slot, closed=codec.SIGNAL))
 
     async def _get_ready(self, welcome: pb.Welcome, stream: Stream[pb.Report]) -> None:
@@ -217,11 +237,15 @@ class Worker:
             self._spec = spec
             async with asyncio.timeout(welcome.open_timeout), self._opening:
                 self._opened = self._opened or await self._open(spec)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            end_if_fork(error)
+            if self._ended.done():
+                return
             log.debug("the source failed to open", exc_info=True)
             self.stop(error if isinstance(error, BrokerError) else spec.load_error(error))
             return
-        await self._close_slots(list(welcome.fenced))
+        self.opened.set()
+        await self._close_slots(list(welcome.fenced), TEARDOWN_TIMEOUT)
         if stream is self._stream:
             report = await self._opened.offer.ready_report(welcome, stream)
         if stream is self._stream:
@@ -233,10 +257,17 @@ class Worker:
     async def _open(self, spec: SourceSpec) -> _Opened:
         spec = replace(spec, source=self._assignment.source or spec.source)
         digest = spec.digest()
+        sys.path[:] = map(os.path.abspath, sys.path)  # the source may change the working directory, and import later
         source = spec.load(self._scratch)
         catalog = await source.open()
-        self._cleanup.push_async_callback(source.close)
+        self._source = source
         catalog = sound_catalog(catalog)
         offer = Offer(spec.source, digest, catalog)
         prepare_to_serve()
         return _Opened(source, TaskIndex(catalog), offer)
+
+
+async def _close(source: Source, patience: float) -> None:
+    """`patience` also bounds a close that blocks the loop, as one does that joins a stuck thread."""
+    with logging_failure("the source's close"), interrupt_after(patience):
+        await source.close()

@@ -4,19 +4,20 @@ Its token arrives as a method's argument, which goes straight from the driver to
 actor's options and runtime environment, so nothing secret is in those.
 """
 
+import asyncio
 import os
 import socket
 from dataclasses import replace
 
 import grpc
 import ray
-import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from broker.console.logs import start_logging
 from broker.episodes import BrokerError
 from broker.settings import state_home
 from broker.wire.channel import dial
+from broker.workers.forks import disable_grpc_fork_hooks
 from broker.workers.process import run_worker
 from broker.workers.ray.messages import RunWorker
 from broker.workers.ray.source_copy import SourceCopy
@@ -35,10 +36,11 @@ class EpisodeWorker:
     def play(self, order: RunWorker, copy: SourceCopy) -> str:
         """Returns why it ended, as for `WorkerSet.exited`."""
         start_logging(order.logs)
+        disable_grpc_fork_hooks()
         os.environ.update(_NO_GPUS)
         os.environ.pop("RAY_AUTH_TOKEN", None)  # environments inherit ours, and the model's commands run in them
         assignment = replace(order.assignment, source=copy.open())
-        if not uvloop.run(_reaches_broker(assignment)):
+        if not asyncio.run(_reaches_broker(assignment)):
             named = ", and that the TLS certificate names" if assignment.credentials.ca else ""
             return (
                 f"could not reach the broker at {assignment.broker} from node {assignment.host}. "
