@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine, Mapping
+from dataclasses import replace
 from typing import Any
 
 from broker.console.options import LogOptions
@@ -60,13 +61,13 @@ class Launchers:
     async def launch(self, workers: LaunchedWorkers) -> Coroutine[Any, Any, None]:
         """Returns what keeps the bundle's workers running until it closes."""
         options = self._options
+        credentials = Credentials(self._access.worker_token, self._certificate)
+        template = Assignment("", "", options.broker_timeout, credentials, max_memory_growth=options.max_memory_growth)
         if options.ray:
-            credentials = Credentials(self._access.worker_token, self._certificate)
-            template = Assignment("", "", options.broker_timeout, credentials)
             self._on_ray[workers.name] = RayLauncher(workers, options, self.port, template)
             return self._on_ray[workers.name].run()
         logs = LogOptions(log_level=options.log_level, log_json=options.log_json)
-        template = Assignment("", self._state.socket, options.broker_timeout, Credentials(self._access.worker_token))
+        template = replace(template, broker=self._state.socket)
         return LocalLauncher(workers, self._state.workers, template, logs, self._survivors.pop(workers, [])).run()
 
     def has_started(self, workers: LaunchedWorkers) -> bool:
