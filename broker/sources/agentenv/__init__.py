@@ -28,6 +28,7 @@ class AgentEnvSource(Source):
         self._reward = Reward.parse(reward)
         self._scratch = scratch.resolve()
         self._sandboxes = Sandboxes(self._scratch / "sandboxes")
+        self._modules = self._scratch / "verifiers"
         self._relay = PollRelay()
         self._cleanup = AsyncExitStack()
 
@@ -44,7 +45,7 @@ class AgentEnvSource(Source):
         original = self._bundle.original(task)
         # A verifier may record further scores beside its own, and those do not make its own ambiguous.
         reward = self._reward if self._reward.weights else Reward(dict.fromkeys(scoring_steps(original), 1.0))
-        episode = AgentEnvEpisode(Run(original, self._relay, self._sandboxes), reward)
+        episode = AgentEnvEpisode(Run(original, self._relay, self._sandboxes, self._modules), reward)
         try:
             await episode.begin(self._sandbox)
         except BaseException:
@@ -58,7 +59,7 @@ class AgentEnvSource(Source):
     def _prepare(self) -> PreparedBundle:
         try:
             folder, id_root = locate(self._source)
-            configure(folder, self._scratch, self._sandboxes.root)
+            configure(folder, self._scratch, self._sandboxes.root, self._modules)
             with namespace_routing():
                 return PreparedBundle(folder, id_root, self._sandbox, self._reward)
         except BrokerError:

@@ -8,6 +8,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import Any, cast
 
 import httpx
@@ -28,6 +29,7 @@ from broker.sources.agentenv import records
 from broker.sources.agentenv.bundle import scoring_steps
 from broker.sources.agentenv.poll_relay import PollRelay
 from broker.sources.agentenv.sandboxes import Sandboxes
+from broker.sources.agentenv.verifier import Verifier
 
 NO_DEADLINE_SECONDS = 30 * 24 * 3600  # the broker's timeouts end a slow turn or call, and AgentEnv's must not
 _HELD_POLL_SECONDS = 0.01
@@ -65,10 +67,11 @@ class _Prompt(PromptAgentTaskStep):
 
 
 class Run:
-    def __init__(self, task: AgentEnvTask, relay: PollRelay, sandboxes: Sandboxes) -> None:
+    def __init__(self, task: AgentEnvTask, relay: PollRelay, sandboxes: Sandboxes, modules: Path) -> None:
         self._task = task
         self._relay = relay
         self._sandboxes = sandboxes
+        self._modules = modules
         self._context = TaskStepContext()
         self._cleanup = AsyncExitStack()
         self._turn_over = asyncio.Event()
@@ -162,6 +165,10 @@ class Run:
         self._context = context
 
     def _played(self, step: TaskStep) -> TaskStep:
+        if type(step) is EnvOutcomeVerifierTaskStep:
+            verifier = cast(Verifier, Verifier.from_dict(step.to_dict()))
+            verifier.modules = self._modules
+            return verifier
         if type(step) is not PromptAgentTaskStep:
             return step
         prompt = cast(_Prompt, _Prompt.from_dict(step.to_dict()))

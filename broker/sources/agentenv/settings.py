@@ -28,11 +28,13 @@ _LAZY_IMPORTS = (
 )
 
 
-def configure(folder: Path, scratch: Path, sandboxes: Path) -> None:
+def configure(folder: Path, scratch: Path, sandboxes: Path, modules: Path) -> None:
     for module in _LAZY_IMPORTS:
         importlib.import_module(module)
     # Bytecode would be written into the bundle, and beside the temporary copy of a verifier in every episode.
     sys.dont_write_bytecode = True
+    modules.mkdir(parents=True, exist_ok=True)
+    sys.path.append(str(modules))
     config = folder / ".agentenv" / "config.toml"
     if config.is_file():
         os.environ["AGENT_ENV_CONFIG"] = os.environ.get("AGENT_ENV_CONFIG") or str(config)
