@@ -1,15 +1,27 @@
 """The compliance suite: what every source must do, as checks that need no test framework.
 
+In return, a source may rely on this from every worker:
+
+- It runs on asyncio's own loop, in the main thread, and `asyncio.to_thread` always finds a thread.
+- It may fork, and use `multiprocessing` and subprocesses. Its children handle signals as those of any Python program.
+- Printing never fails, and standard input is empty.
+- Whatever an episode's operations or tasks raise, `SystemExit` included, masks that episode and no other.
+- A worker in which threads are stuck, or whose memory has grown, is replaced between episodes.
+
 A check holds at most two episodes at once, and the task that it plays must be deterministic.
 """
 
 import asyncio
 import contextlib
 import math
+import os
+import signal
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from broker.console.text import describe
 from broker.episodes import TOOL_NAME, Catalog, EpisodeFailed, Output, Task, TaskIndex, Verdict
 from broker.sources.check import script
 from broker.sources.check.script import Call
@@ -17,6 +29,7 @@ from broker.sources.protocol import Episode, Source, SourceFull
 
 T = TypeVar("T")
 _RETRY_SECONDS = 0.1
+_WORKERS_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class NotCompliant(AssertionError):
@@ -172,6 +185,23 @@ async def a_cancelled_start_ends_and_leaves_the_source_usable(subject: Subject) 
         await subject.play(episode)
 
 
+async def an_episode_leaves_the_process_as_it_found_it(subject: Subject) -> None:
+    before = _shared_by_all_episodes()
+
+    def compare(step: str) -> None:
+        for name, value in _shared_by_all_episodes().items():
+            if value != before[name]:
+                raise NotCompliant(f"{step} changed {name}, which all episodes share. Put it back, or use a child.")
+
+    async with subject.episode() as episode:
+        compare("the deploy")
+        played = await subject.play(episode)
+        compare("a call")
+        await subject.score(episode, played)
+        compare("scoring")
+    compare("closing")
+
+
 CHECKS: Sequence[Check] = (
     the_catalog_is_well_formed,
     tools_are_well_formed_and_an_episode_closes_unscored,
@@ -179,7 +209,19 @@ CHECKS: Sequence[Check] = (
     the_policys_mistakes_are_answered_and_scored,
     episodes_do_not_share_state,
     a_cancelled_start_ends_and_leaves_the_source_usable,
+    an_episode_leaves_the_process_as_it_found_it,
 )
+
+
+def _shared_by_all_episodes() -> dict[str, object]:
+    alarm_in, _ = signal.getitimer(signal.ITIMER_REAL)
+    return {
+        "the working directory": os.getcwd(),
+        "the alarm": alarm_in > 0,
+        "sys.stdout": sys.stdout,
+        "sys.stderr": sys.stderr,
+        **{f"the handler of {number.name}": signal.getsignal(number) for number in _WORKERS_SIGNALS},
+    }
 
 
 def _refuse(problem: str) -> None:
@@ -188,5 +230,13 @@ def _refuse(problem: str) -> None:
 
 
 async def _apart(operation: Coroutine[Any, Any, T]) -> T:
-    """Runs `operation` in a task of its own, as a worker does."""
-    return await asyncio.create_task(operation)
+    """Runs `operation` in a task of its own, since a source may not count on having just one."""
+    return await asyncio.create_task(_without_exit(operation))
+
+
+async def _without_exit(operation: Coroutine[Any, Any, T]) -> T:
+    """A worker would mask the episode. Here it would end the loop, and the test run with it."""
+    try:
+        return await operation
+    except SystemExit as error:
+        raise NotCompliant(f"the source raised {describe(error)}, which masks an episode.") from error

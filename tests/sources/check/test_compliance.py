@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import json
 import math
+import os
+import sys
 
 import pytest
 
@@ -52,12 +54,22 @@ async def shared_call(self, tool, arguments):
     return Output(str(self.source.total))
 
 
+async def exiting_call(self, tool, arguments):
+    sys.exit(2)
+
+
+async def wandering_call(self, tool, arguments):
+    os.chdir("..")
+    return Output("moved")
+
+
 CATALOG = compliance.the_catalog_is_well_formed
 TOOLS = compliance.tools_are_well_formed_and_an_episode_closes_unscored
 SCORING = compliance.scoring_gives_a_finite_reward_that_adds_up_or_a_mask
 MISTAKES = compliance.the_policys_mistakes_are_answered_and_scored
 ISOLATION = compliance.episodes_do_not_share_state
 CANCELLING = compliance.a_cancelled_start_ends_and_leaves_the_source_usable
+PROCESS = compliance.an_episode_leaves_the_process_as_it_found_it
 BROKEN = [
     (CATALOG, Gappy(), "do not count from 0"),
     (TOOLS, tally_with(tools=[Tool("a/b")]), "does not match"),
@@ -67,13 +79,16 @@ BROKEN = [
     (SCORING, tally_with(score=returning(Verdict(1, failure=Failure("a", "b")))), "masked verdict has a reward"),
     (MISTAKES, tally_with(call=trusting_call), "Raise BadArguments"),
     (MISTAKES, tally_with(score=returning(Verdict.masked("a", "b"))), "mistakes were masked"),
+    (MISTAKES, tally_with(call=exiting_call), "raised SystemExit: 2"),
+    (PROCESS, tally_with(call=wandering_call), "a call changed the working directory"),
     (ISOLATION, tally_with(call=shared_call), "twin episode"),
     (CANCELLING, Uncancellable(), "Let the CancelledError through"),
 ]
 
 
 @pytest.mark.parametrize(("check", "source", "cause"), BROKEN, ids=[cause for *_, cause in BROKEN])
-async def test_a_broken_source_fails_with_the_cause(check, source, cause):
+async def test_a_broken_source_fails_with_the_cause(check, source, cause, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(NotCompliant, match=cause):
         await run_check(check, source)
     assert (source.open_episodes, source.closed) == (0, True)
