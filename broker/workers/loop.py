@@ -58,9 +58,11 @@ class WorkerLoop(asyncio.SelectorEventLoop):
     def run(self, main: Coroutine[Any, Any, T]) -> T:
         """As `asyncio.run`, but only the end of `main` ends it, and it waits for no thread."""
         asyncio.set_event_loop(self)
+        asyncio.wrap_future = self._wrap_future  # type: ignore[assignment]  # the other way to wait for an executor
         task = self.create_task(main)
         self._run_until_done(task)
-        if leftovers := asyncio.all_tasks(self):
+        leftovers = asyncio.all_tasks(self)
+        if leftovers:
             for leftover in leftovers:
                 leftover.cancel()
             self._run_until_done(self.create_task(asyncio.wait(leftovers, timeout=_LAST_TURNS)))
@@ -73,9 +75,21 @@ class WorkerLoop(asyncio.SelectorEventLoop):
         self, executor: Executor | None, func: Callable[[*Arguments], T], *args: *Arguments
     ) -> asyncio.Future[T]:
         executor = executor or self._default
-        is_own_pool = executor is not self._threads
-        job = executor.submit(func, *args) if is_own_pool else executor.submit(_in_thread, partial(func, *args))
-        result = asyncio.wrap_future(job, loop=self)
+        if isinstance(executor, ThreadPoolExecutor):
+            job = executor.submit(_in_thread, partial(func, *args))
+        else:
+            job = executor.submit(func, *args)
+        return self._watch(job, is_own_pool=executor is not self._threads)
+
+    def _wrap_future(
+        self, future: Future[T] | asyncio.Future[T], *, loop: asyncio.AbstractEventLoop | None = None
+    ) -> asyncio.Future[T]:
+        if isinstance(future, Future) and (loop or asyncio.get_event_loop()) is self:
+            return self._watch(future, is_own_pool=True)
+        return asyncio.futures.wrap_future(future, loop=loop)
+
+    def _watch(self, job: Future[T], *, is_own_pool: bool) -> asyncio.Future[T]:
+        result = asyncio.futures.wrap_future(job, loop=self)
         result.add_done_callback(lambda _: self._note_if_abandoned(job, is_own_pool))
         return result
 

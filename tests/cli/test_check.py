@@ -14,6 +14,15 @@ from tests.upstreams import GYM_COUNTER, ROOT, free_port, gym_folder
 
 DOCS = (ROOT / "docs/sources.md").read_text()
 [GUESS] = re.findall(r"```python\n(# guess\.py.*?)```", DOCS, re.DOTALL)
+IN_A_WORKER = """
+import asyncio, sys
+
+async def close(self):
+    print("loop", type(asyncio.get_running_loop()).__name__)
+    sys.exit(3)
+
+Game.close = close
+"""
 
 
 @pytest.fixture
@@ -71,6 +80,20 @@ def test_a_python_source_that_raises_while_scoring_is_a_problem(tmp_path, check)
     (tmp_path / "guess.py").write_text(GUESS.replace("else 0.0", "else 1 / 0"))
     status, lines = check("python:guess:Guess", "--index=1")
     assert (status, lines[-1]) == (1, ("problem", "score raised ZeroDivisionError: division by zero"))
+
+
+def test_a_source_is_played_in_a_worker_whose_output_and_failed_closes_are_shown(tmp_path, check):
+    (tmp_path / "guess.py").write_text(GUESS + IN_A_WORKER)
+    status, lines = check("python:guess:Guess", "--index=1")
+    assert ("loop", "WorkerLoop") in lines
+    assert (status, lines[-1]) == (1, ("problem", "an episode's close raised SystemExit: 3"))
+
+
+def test_a_source_that_ends_its_process_is_a_problem(tmp_path, check):
+    (tmp_path / "guess.py").write_text("import os\n" + GUESS.replace("self.guesses.append(number)", "os._exit(3)"))
+    status, lines = check("python:guess:Guess")
+    assert (status, lines[-1][0]) == (1, "problem")
+    assert lines[-1][1].startswith("call failed (session_lost)")
 
 
 def test_an_openenv_server_is_played_from_its_tasks_or_a_row(tmp_path, check, openenv_server):

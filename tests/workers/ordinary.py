@@ -94,7 +94,7 @@ class Play(Episode):
             case "callback":
                 asyncio.get_running_loop().call_soon(throw, name)
             case "own task":
-                asyncio.current_task().cancel()
+                asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
             case _:
                 self.later[where] = name
 
@@ -166,6 +166,10 @@ async def fork_that_exits_in_a_task():
         return fork_that_exits()
 
     return await asyncio.create_task(fork())
+
+
+async def fork_that_exits_in_own_pool():
+    return await asyncio.get_running_loop().run_in_executor(own_pool, fork_that_exits)
 
 
 def interrupt_self():
@@ -240,6 +244,10 @@ def hang():
 
 async def hang_in_own_pool():
     await asyncio.get_running_loop().run_in_executor(own_pool, hang)
+
+
+async def hang_in_a_wrapped_future():
+    await asyncio.wrap_future(own_pool.submit(hang))
 
 
 def leave_threads(count):

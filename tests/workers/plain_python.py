@@ -18,17 +18,20 @@ ANYWHERE = [
 ]
 ON_THE_LOOP = [
     ("fork_that_exits_in_a_task", [], "3"),
+    ("fork_that_exits_in_own_pool", [], "3"),
     ("piped", [], "through"),
     ("alarmed", [], "timed out"),
 ]
-CASES = [*(("thread", *case) for case in ANYWHERE), *(("loop", *case) for case in ANYWHERE + ON_THE_LOOP)]
+THREAD_CASES = [("thread", *case) for case in ANYWHERE]
+LOOP_CASES = [("loop", *case) for case in ANYWHERE + ON_THE_LOOP]
+CASES = THREAD_CASES + LOOP_CASES
 
 
 async def run(episode, name, *arguments, where="loop"):
     return (await episode.call("run", {"name": name, "where": where, "arguments": arguments})).text
 
 
-async def assert_plain(client, cases=CASES):
+async def assert_plain(client, cases):
     """One episode plays every case, and its worker is the same at the end."""
     async with asyncio.timeout(120), client.play(split="all") as episode:
         worker = await run(episode, "pid")

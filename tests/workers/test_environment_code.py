@@ -11,7 +11,7 @@ from broker.client import Client
 from broker.episodes import EpisodeFailed, Kind
 from tests.stack import BIN, PATIENCE, ROOT, Stack, free_port, until, until_usage, workers
 from tests.workers.ordinary import ERRORS, SOURCE
-from tests.workers.plain_python import CASES, assert_plain, run
+from tests.workers.plain_python import CASES, LOOP_CASES, assert_plain, run
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,7 @@ async def test_they_do_in_a_hand_started_worker_too_and_no_fork_closes_an_episod
     broker = await stack.broker("--workers=0", source=SOURCE)
     stack.worker(broker, env={"GRPC_ENABLE_FORK_SUPPORT": "1"})
     async with Client(broker.address) as client:
-        await assert_plain(client)
+        await assert_plain(client, LOOP_CASES)
     await until_usage(broker, held_slots=0)
     assert len(stack.events("close")) == 1
 

@@ -20,8 +20,9 @@ from broker.wire.channel import Credentials
 from examples.policy import Step, next_action
 from tests import counting
 from tests.bundles import WORKSHOP, workshop_copy
-from tests.stack import is_running, status, until, until_usage
+from tests.stack import is_running, status, until, until_usage, workers
 from tests.upstreams import free_port
+from tests.workers import ordinary, plain_python
 from tests.workers.ray_cluster import ray_cluster
 
 SANDBOXES = {"resources": {"sandbox": 2}}
@@ -173,6 +174,22 @@ async def test_workers_follow_the_queue_from_none_to_the_most_and_back_without_e
         assert (await slow).reward == 2
     await until(lambda: not cluster.actors() and not scratch_folders(cluster), "the last worker to go")
     assert broker.output == f"listening on {broker.address}\n"
+
+
+async def test_environment_code_behaves_as_in_plain_python_and_a_worn_actor_is_replaced(stack, cluster):
+    broker = await stack.broker(cluster.flag, "--workers=1", "--max-memory-growth=64", source=ordinary.SOURCE)
+    (worn,) = await ready_workers(broker, 1)
+    async with Client(broker.address) as client:
+        await plain_python.assert_plain(client, plain_python.LOOP_CASES)
+        async with client.play(split="all") as neighbour, client.play(split="all") as exiting:
+            assert await plain_python.run(neighbour, "talk") == "0"
+            with pytest.raises(EpisodeFailed, match="raised SystemExit"):
+                await exiting.call("raise", {"name": "SystemExit", "where": "task"})
+            await plain_python.run(neighbour, "leak", 80)
+            await until(lambda: workers(broker, "draining"))
+            assert (await neighbour.verify()).reward == 2
+    await ready_workers(broker, 1, without=[worn["id"]])
+    await until(lambda: not is_running(worn["pid"]))
 
 
 async def test_a_killed_or_frozen_worker_is_reaped_and_replaced_from_the_brokers_copy(stack, cluster, tmp_path):

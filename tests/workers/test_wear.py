@@ -32,6 +32,12 @@ async def hang_threads(client):
     await pid_of_a_new_episode(client)
 
 
+async def hang_own_pool(client):
+    async with client.play(split="all") as episode:
+        with pytest.raises(EpisodeFailed, match="call-timeout"):
+            await run(episode, "hang_in_a_wrapped_future")
+
+
 async def leak_memory(client):
     async with client.play(split="all") as episode:
         await run(episode, "leak", 80)
@@ -44,7 +50,12 @@ async def leave_threads(client):
 
 @pytest.mark.parametrize(
     ("abuse", "cause"),
-    [(hang_threads, "threads are stuck"), (leak_memory, "memory has grown"), (leave_threads, "have not ended")],
+    [
+        (hang_threads, "threads are stuck"),
+        (hang_own_pool, "an executor of the source's own"),
+        (leak_memory, "memory has grown"),
+        (leave_threads, "have not ended"),
+    ],
 )
 async def test_a_successor_takes_new_episodes_while_the_worn_worker_finishes_its_own(stack, abuse, cause):
     broker = await stack.broker("--call-timeout=2", "--max-memory-growth=64", source=SOURCE)
@@ -61,9 +72,8 @@ async def test_a_successor_takes_new_episodes_while_the_worn_worker_finishes_its
 
 
 async def test_a_hand_started_worker_starts_afresh_although_its_sources_close_blocks(stack):
-    token = {"EPISODE_BROKER_WORKER_TOKEN": "w" * 32}
-    broker = await stack.broker("--workers=0", source=SOURCE, env=token)
-    worker = stack.worker(broker, "--slots=3", env=token)
+    broker = await stack.broker("--workers=0", source=SOURCE)
+    worker = stack.worker(broker, "--slots=3")
     async with Client(broker.address) as client:
         async with client.play(split="all") as episode:
             await run(episode, "wander")

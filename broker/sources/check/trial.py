@@ -155,7 +155,7 @@ def _described(play: Playthrough) -> list[tuple[str, str]]:
         text = f"reward {play.verdict.reward:g}"
         for label, numbers in (("components", play.verdict.components), ("scores", play.verdict.scores)):
             if numbers:
-                text += f"; {label} {', '.join(f'{name}={number:g}' for name, number in numbers.items())}"
+                text += f"; {label} {', '.join(f'{name}={number:g}' for name, number in sorted(numbers.items()))}"
         rows.append(("verdict", text))
     return rows
 
