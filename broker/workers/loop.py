@@ -18,7 +18,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 from broker.console.text import describe
-from broker.workers.forks import end_if_fork
+from broker.sources.forks import end_if_fork
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -57,8 +57,8 @@ class WorkerLoop(asyncio.SelectorEventLoop):
 
     def run(self, main: Coroutine[Any, Any, T]) -> T:
         """As `asyncio.run`, but only the end of `main` ends it, and it waits for no thread."""
-        asyncio.set_event_loop(self)
-        asyncio.wrap_future = self._wrap_future  # type: ignore[assignment]  # the other way to wait for an executor
+        self._restore_policy()
+        asyncio.wrap_future = self._wrap_future  # the other way to wait for an executor
         task = self.create_task(main)
         self._run_until_done(task)
         leftovers = asyncio.all_tasks(self)
@@ -80,6 +80,16 @@ class WorkerLoop(asyncio.SelectorEventLoop):
         else:
             job = executor.submit(func, *args)
         return self._watch(job, is_own_pool=executor is not self._threads)
+
+    async def _make_subprocess_transport(self, *args: Any, **options: Any) -> Any:
+        if not isinstance(asyncio.get_event_loop_policy(), asyncio.DefaultEventLoopPolicy):
+            self._restore_policy()
+        return await super()._make_subprocess_transport(*args, **options)  # type: ignore[misc]
+
+    def _restore_policy(self) -> None:
+        """Ray and some libraries install uvloop's, under which this loop cannot watch a subprocess."""
+        asyncio.set_event_loop_policy(None)
+        asyncio.set_event_loop(self)
 
     def _wrap_future(
         self, future: Future[T] | asyncio.Future[T], *, loop: asyncio.AbstractEventLoop | None = None

@@ -35,9 +35,9 @@ from broker.episodes import (
     Tool,
 )
 from broker.sources import BadArguments, Episode, Source, SourceFull
+from broker.sources.forks import end_if_fork
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
-from broker.workers.forks import end_if_fork
 from broker.workers.loop import ON_ESCAPE
 from broker.workers.soundness import sound_tools, sound_verdict
 

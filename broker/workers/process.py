@@ -5,7 +5,7 @@ import os
 import sys
 
 from broker.console.options import ENV_PREFIX
-from broker.workers.forks import disable_grpc_fork_hooks, watch_for_forks
+from broker.sources.forks import watch_for_forks
 from broker.workers.loop import WorkerLoop
 from broker.workers.scratch import Scratch
 from broker.workers.signals import StopSignals, clear_inherited_signals
@@ -31,6 +31,11 @@ def run_worker(assignment: Assignment, scratch: Scratch, drain_timeout: float = 
         return loop.run(_work(loop, assignment, scratch, drain_timeout))
 
 
+def disable_grpc_fork_hooks() -> None:
+    """Call before gRPC's first use. The hooks start gRPC's threads again in each child, which often crashes it."""
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+
+
 async def _work(loop: WorkerLoop, assignment: Assignment, scratch: Scratch, drain_timeout: float) -> bool:
     worker = Worker(assignment, scratch.files)
     told_to_end = asyncio.Event()
@@ -50,7 +55,8 @@ async def _work(loop: WorkerLoop, assignment: Assignment, scratch: Scratch, drai
         wear = Wear(loop, assignment.max_memory_growth)
         while True:
             await asyncio.sleep(_WATCH_INTERVAL)
-            if cause := wear.cause(worker.episodes):
+            cause = wear.cause(worker.episodes)
+            if cause:
                 worker.wear_out(cause)
 
     signals = StopSignals(drain, stop)

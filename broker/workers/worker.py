@@ -29,13 +29,13 @@ import tenacity
 from broker.console.process import prepare_to_serve
 from broker.episodes import BrokerError, Kind, TaskIndex
 from broker.sources import Source
+from broker.sources.forks import end_if_fork
 from broker.sources.spec import SourceSpec
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 from broker.wire.broker_pb2_grpc import BrokerServiceStub
 from broker.wire.channel import RECONNECT_WAIT, BrokerAbsent, Credentials, dial, explain
 from broker.wire.stream import Stream, heartbeat_for
-from broker.workers.forks import end_if_fork
 from broker.workers.offer import Offer
 from broker.workers.player import Player, logging_failure
 from broker.workers.signals import interrupt_after

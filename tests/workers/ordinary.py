@@ -199,6 +199,13 @@ async def piped():
     return output.decode()
 
 
+async def piped_under_uvloops_policy():
+    import uvloop  # here, so that spawned children start without it
+
+    asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+    return await piped()
+
+
 # The process
 
 
@@ -243,10 +250,6 @@ def hang():
 
 
 async def hang_in_own_pool():
-    await asyncio.get_running_loop().run_in_executor(own_pool, hang)
-
-
-async def hang_in_a_wrapped_future():
     await asyncio.wrap_future(own_pool.submit(hang))
 
 

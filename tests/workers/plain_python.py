@@ -20,6 +20,7 @@ ON_THE_LOOP = [
     ("fork_that_exits_in_a_task", [], "3"),
     ("fork_that_exits_in_own_pool", [], "3"),
     ("piped", [], "through"),
+    ("piped_under_uvloops_policy", [], "through"),
     ("alarmed", [], "timed out"),
 ]
 THREAD_CASES = [("thread", *case) for case in ANYWHERE]

@@ -2,8 +2,6 @@
 
 import asyncio
 
-import pytest
-
 from broker.client import Client
 from broker.episodes import Kind
 from tests import bundles

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from broker.client import Client
 from broker.episodes import EpisodeFailed, Kind
 from broker.workers import wear
-from broker.workers.loop import Abandoned
+from broker.workers.loop import Abandoned, WorkerLoop
 from tests.stack import is_running, until, until_usage, workers
 from tests.workers.ordinary import SOURCE
 from tests.workers.plain_python import run
@@ -32,12 +34,6 @@ async def hang_threads(client):
     await pid_of_a_new_episode(client)
 
 
-async def hang_own_pool(client):
-    async with client.play(split="all") as episode:
-        with pytest.raises(EpisodeFailed, match="call-timeout"):
-            await run(episode, "hang_in_a_wrapped_future")
-
-
 async def leak_memory(client):
     async with client.play(split="all") as episode:
         await run(episode, "leak", 80)
@@ -52,7 +48,6 @@ async def leave_threads(client):
     ("abuse", "cause"),
     [
         (hang_threads, "threads are stuck"),
-        (hang_own_pool, "an executor of the source's own"),
         (leak_memory, "memory has grown"),
         (leave_threads, "have not ended"),
     ],
@@ -105,3 +100,23 @@ def test_threads_wear_a_worker_out_by_their_number_or_their_age(monkeypatch, age
 
     monkeypatch.setattr(wear, "time", type("Clock", (), {"monotonic": staticmethod(lambda: 0)}))
     assert wear.Wear(Loop(), None).cause(episodes=0) == cause
+
+
+@pytest.mark.parametrize("is_own_pool", [False, True])
+def test_work_counts_as_abandoned_from_its_callers_cancellation_until_it_ends(is_own_pool):
+    started = threading.Event()
+    released = threading.Event()
+
+    def work():
+        started.set()
+        released.wait()
+
+    with contextlib.closing(WorkerLoop()) as loop, ThreadPoolExecutor(1) as pool:
+        result = loop.run_in_executor(pool if is_own_pool else None, work)
+        started.wait()
+        result.cancel()
+        loop.run_until_complete(asyncio.wait([result]))
+        abandoned = list(loop.abandoned.values())
+        released.set()
+        loop.run_until_complete(until(lambda: not loop.abandoned))
+    assert [each.is_in_own_pool for each in abandoned] == [is_own_pool]

@@ -22,6 +22,7 @@ from agent_env.task_step.task_steps.verifiers.env_outcome_verifier import EnvOut
 from agent_env.task_step.task_steps.verifiers.run_context import load_run_context
 
 from broker.console.text import describe
+from broker.sources.forks import end_if_fork
 
 
 class VerifierExited(Exception):
@@ -35,14 +36,14 @@ class Verifier(EnvOutcomeVerifierTaskStep):
     async def execute(self, context: TaskStepContext) -> TaskStepContext:
         task = asyncio.current_task()
         assert task
-        pid = os.getpid()
         try:
             results = await self._verify(context)
         except BaseException as error:
-            is_fork = os.getpid() != pid  # whose exit is its own affair
-            if isinstance(error, Exception) or task.cancelling() or is_fork:
+            end_if_fork(error)
+            if isinstance(error, Exception) or task.cancelling():
                 raise
             raise VerifierExited(describe(error)) from error
+        end_if_fork(None)
         verification = {"results": results, "score": aggregate_score(results, self.score_aggregator)}
         context.metadata.setdefault("verifications", {})[self.verifier_id] = verification
         return context

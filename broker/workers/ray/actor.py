@@ -17,8 +17,7 @@ from broker.console.logs import start_logging
 from broker.episodes import BrokerError
 from broker.settings import state_home
 from broker.wire.channel import dial
-from broker.workers.forks import disable_grpc_fork_hooks
-from broker.workers.process import run_worker
+from broker.workers.process import disable_grpc_fork_hooks, run_worker
 from broker.workers.ray.messages import RunWorker
 from broker.workers.ray.source_copy import SourceCopy
 from broker.workers.scratch import self_cleaning

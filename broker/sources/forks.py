@@ -13,11 +13,6 @@ import traceback
 _is_fork = False
 
 
-def disable_grpc_fork_hooks() -> None:
-    """Call before gRPC's first use. The hooks start gRPC's threads again in each child, which often crashes it."""
-    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
-
-
 def watch_for_forks() -> None:
     os.register_at_fork(after_in_child=_become_fork)
 
