@@ -70,6 +70,7 @@ def _flags_to_serve(options: CheckOptions) -> list[str]:
         f"--reward={options.reward}",
         f"--deploy-timeout={options.timeout + _MARGIN}",
         f"--call-timeout={options.timeout + _MARGIN}",
+        "--outage-timeout=0",
         "--workers=1",
         "--no-journal",
         "--log-level=error",

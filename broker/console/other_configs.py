@@ -19,8 +19,8 @@ BROKER_KEYS = frozenset({
 DIALLER_KEYS = frozenset({"broker", "bundle", "host", "job", "masked_as_error", "max_held", "mcp", "port", "slots"})
 """Settings that a facade or a worker has, and not the broker."""
 SHARED_KEYS = frozenset({
-    "broker_timeout", "drain_timeout", "insecure", "log_json", "log_level", "state_dir", "tls_ca", "tls_cert",
-    "tls_key", "token_file", "workers",
+    "broker_timeout", "drain_timeout", "insecure", "log_json", "log_level", "max_memory_growth", "state_dir", "tls_ca",
+    "tls_cert", "tls_key", "token_file", "workers",
 })  # fmt: skip
 
 _WAY_TO_BROKER = ("broker", "broker_timeout", "token_file", "tls_ca", "tls_cert", "tls_key")
