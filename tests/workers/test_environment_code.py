@@ -18,7 +18,7 @@ from tests.workers.plain_python import CASES, LOOP_CASES, assert_plain, run
 def shared(tmp_path_factory):
     stack = Stack(tmp_path_factory.mktemp("ordinary"))
     try:
-        yield asyncio.run(stack.broker("--capacity=128", source=SOURCE))
+        yield asyncio.run(stack.broker("--capacity=128", "--outage-timeout=0", source=SOURCE))
     finally:
         stack.expected_error = "in throw"  # asyncio logs the error of a task that nobody awaits
         stack.close()
