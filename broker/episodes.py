@@ -1,14 +1,18 @@
-"""The project's words as types. Everything else imports this module; it imports nothing of ours.
+"""The project's words as types. Everything else imports this module; of ours, it imports only `values`.
 
 Whose fault decides masking. The policy's mistakes come back to it as an `Output` and are scored. Ours and the
 environment's end the episode with a `Failure`, and a verdict with a failure is never a score.
 """
 
+import bisect
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from operator import attrgetter
 from typing import Any, Self
+
+from broker.values import as_name, as_whole_number, same_name
 
 DEFAULT_ADDRESS = "127.0.0.1:7400"
 DEFAULT_JOB = "default"
@@ -18,12 +22,16 @@ MAX_BODY_BYTES = 64 * MIB
 MAX_ARGUMENT_BYTES = 16 * MIB
 MAX_OUTPUT_BYTES = 16 * MIB
 MAX_NAME_LENGTH = 256
+MAX_ID_LENGTH = 4096
+MAX_TOOLS = 4096
 MAX_REASON_LENGTH = 2000  # Gym's own limit on a failure's reason
 
 END_TURN = "end_turn"
 GYM_ROUTES = frozenset({"verify", "seed_session", "close_session", "aggregate_metrics", "reverify_mode", "mcp"})
-"""No tool can have one of these names."""
-TOOL_NAME = re.compile(rf"[A-Za-z0-9_-]{{1,{MAX_NAME_LENGTH}}}")
+"""Gym posts a call to the path that is the tool's name, so it can call no tool with one of these."""
+_SEGMENT = r"(?!\.\.?(?:/|\Z))[^/?#%\\\x00-\x1f\x7f\ud800-\udfff]+"
+TOOL_NAME = re.compile(rf"(?=.{{1,{MAX_NAME_LENGTH}}}\Z)(?!ng-[^/]*/){_SEGMENT}(?:/{_SEGMENT})*")
+"""A name that arrives unchanged as a URL's path. What is under `ng-rollout/` and the like is Gym's own."""
 
 
 class Kind(StrEnum):
@@ -71,7 +79,41 @@ class BrokerError(Exception):
 class Tool:
     name: str
     description: str = ""
-    parameters: Mapping[str, Any] = field(default_factory=lambda: {"type": "object"})
+    parameters: Mapping[str, Any] = field(default_factory=lambda: {"type": "object", "properties": {}})
+
+    @classmethod
+    def described_by(cls, spec: object) -> Self | None:
+        """A function in the shape of the Responses API, of Chat Completions or of MCP. None for anything else."""
+        if not isinstance(spec, Mapping):
+            return None
+        inner = spec.get("function")
+        function = inner if isinstance(inner, Mapping) and inner.get("name") else spec
+        name = function.get("name")
+        if not isinstance(name, str):
+            return None
+        description = function.get("description") or ""
+        parameters = function.get("parameters") or function.get("inputSchema") or function.get("input_schema")
+        return cls(name, description, parameters) if parameters else cls(name, description)
+
+
+def tools_in(params: Mapping[str, Any]) -> list[Tool]:
+    """The functions that a row's `responses_create_params` show the model."""
+    specs = params.get("tools")
+    if not isinstance(specs, list):
+        return []
+    return [tool for tool in map(Tool.described_by, specs) if tool]
+
+
+def why_uncallable(name: str, *, by_gym: bool) -> str:
+    """The cause and the fix, or "" if a tool with this name can be called."""
+    if not TOOL_NAME.fullmatch(name):
+        return (
+            f'the tool "{name[:MAX_NAME_LENGTH]}" cannot be called, since its name would not survive as a URL\'s path. '
+            f"Rename it with at most {MAX_NAME_LENGTH} letters, digits, dots, _ and -."
+        )
+    if by_gym and name in GYM_ROUTES:
+        return f'the tool "{name}" cannot be called, since it has the name of one of Gym\'s routes. Rename it.'
+    return ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +126,7 @@ class Task:
     prompt: str = ""
     system_prompt: str = ""
     toolset: str = ""
-    """Tasks with the same toolset offer the same tools, so that an export plays only one of them."""
+    """Tasks that name the same toolset offer the same tools. An export plays one of them, and each that names none."""
     turns: int = 0
     """How many turns an episode has, or 0 if the source cannot know."""
     row: bytes = b""
@@ -93,12 +135,12 @@ class Task:
     @classmethod
     def named_by(cls, row: Mapping[str, Any], whole: bytes = b"") -> Self:
         """A row that names no task gives one without a split, which only a source of whole rows will take."""
-        split, index, task_id = row.get("split"), row.get("index"), row.get("task_id")
-        # A spreadsheet or a data frame may have turned the index into "3" or 3.0.
-        digits = str(index).strip().removesuffix(".0") if isinstance(index, int | float | str) else ""
-        if not (isinstance(split, str) and digits.removeprefix("-").isdecimal() and len(digits) < 18):
+        split = as_name(row.get("split"))
+        index = as_whole_number(row.get("index"))
+        if not split or index is None:
             return cls("", 0, row=whole)
-        return cls(split, int(digits), "" if task_id is None else str(task_id), row=whole)
+        task_id = as_name(row.get("task_id"))
+        return cls(split, index, str(row["task_id"]) if task_id is None else task_id, row=whole)
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +148,7 @@ class Catalog:
     """What a source serves."""
 
     tasks: Sequence[Task] = ()
-    """Every task of every split. A split's indexes count from 0."""
+    """Every task of every split. No two of a split have the same index."""
     whole_rows: bool = False
     """The source lists no tasks: each row is its own task, and rows and verify requests reach it whole."""
     any_tool: bool = False
@@ -115,6 +157,8 @@ class Catalog:
     """A deploy keeps a core busy, so few should run at once on one host."""
     components: Sequence[str] = ()
     """The names in its verdicts' `components`, so that even the first masked episode can list them."""
+    originals: Mapping[tuple[str, int], Task] = field(default_factory=dict, repr=False, compare=False)
+    """Set by the worker, not by the source: by split and index, the source's own form of each task that it rewrote."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,38 +232,50 @@ def choose_bundle(name: str, served: Collection[str]) -> str:
     raise BrokerError(f"the broker {problem}. It has: {', '.join(served)}.")
 
 
+_INDEX = attrgetter("index")
+
+
 class TaskIndex:
     """A catalog's tasks, found by what a row says of them."""
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self.splits: dict[str, list[Task]] = {}
-        for task in sorted(catalog.tasks, key=lambda task: task.index):
+        for task in sorted(catalog.tasks, key=_INDEX):
             self.splits.setdefault(task.split, []).append(task)
 
     def split(self, name: str) -> list[Task]:
-        if name not in self.splits:
+        if name in self.splits:
+            return self.splits[name]
+        alike = [tasks for split, tasks in self.splits.items() if same_name(name, split)]
+        if len(alike) != 1:
             listed = ", ".join(self.splits) or "none"
             raise EpisodeFailed(Kind.BAD_ROW, f'the bundle has no split "{name}". It has: {listed}.')
-        return self.splits[name]
+        return alike[0]
 
     def find(self, wanted: Task) -> Task:
-        """The task that `wanted` names. An empty `task_id` is not checked."""
+        """The task that `wanted` names, in a worker as its source gave it. An empty `task_id` is not checked."""
         if self.catalog.whole_rows:
             return wanted
         if not wanted.split:
             raise EpisodeFailed(
                 Kind.BAD_ROW, "the row needs a split and an index. Write rows with `gym-facade export`."
             )
-        tasks = self.split(wanted.split)
-        if not 0 <= wanted.index < len(tasks):
-            reason = f'split "{wanted.split}" has no index {wanted.index}. It has 0 to {len(tasks) - 1}.'
-            raise EpisodeFailed(Kind.BAD_ROW, reason)
-        task = tasks[wanted.index]
-        if wanted.task_id and wanted.task_id != task.task_id:
+        task = self._at(wanted.split, wanted.index)
+        if wanted.task_id and not same_name(wanted.task_id, task.task_id):
             raise EpisodeFailed(
                 Kind.BAD_ROW,
                 f'the row has task_id "{wanted.task_id}", but {task.split}[{task.index}] is "{task.task_id}". '
                 "Export the rows again.",
             )
-        return task
+        return self.catalog.originals.get((task.split, task.index), task)
+
+    def _at(self, split: str, index: int) -> Task:
+        tasks = self.split(split)
+        place = bisect.bisect_left(tasks, index, key=_INDEX)
+        if place < len(tasks) and tasks[place].index == index:
+            return tasks[place]
+        first = tasks[0].index
+        last = tasks[-1].index
+        gaps = ", with gaps" if last - first >= len(tasks) else ""
+        raise EpisodeFailed(Kind.BAD_ROW, f'split "{split}" has no index {index}. It has {first} to {last}{gaps}.')

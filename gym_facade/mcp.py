@@ -19,7 +19,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from broker.client import Client, Episode
-from broker.episodes import GYM_ROUTES, MAX_ARGUMENT_BYTES, EpisodeFailed, Output, Tool
+from broker.episodes import MAX_ARGUMENT_BYTES, EpisodeFailed, Output, Tool
 from gym_facade.bodies import BadRequest, dumps
 from gym_facade.connection import unheard_reply
 from gym_facade.metrics import Metrics
@@ -98,8 +98,6 @@ class Mcp:
         return types.ServerResult(_result(output))
 
     async def _output_of(self, tool: str, arguments: dict[str, Any]) -> Output:
-        if tool in GYM_ROUTES:
-            return Output.unknown_tool(tool)
         episode = self._episode
         key = read_head(self._request.scope).idempotency_key
         try:

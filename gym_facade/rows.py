@@ -11,6 +11,7 @@ from urllib.parse import unquote
 
 import orjson
 
+from broker.episodes import tools_in
 from gym_facade.bodies import BadRequest, dumps
 
 PARAMS = "responses_create_params"
@@ -29,7 +30,7 @@ def tools_shown(row: Fields) -> list[str] | None:
     params = row.get(PARAMS)
     if not isinstance(params, dict):
         return None
-    return [tool["name"] for tool in _objects(params.get("tools")) if isinstance(tool.get("name"), str)]
+    return [tool.name for tool in tools_in(params)]
 
 
 def typed_episode(request: Fields, job: str, bundle: str) -> str | None:
@@ -72,9 +73,13 @@ def is_verify_of(request: Fields, seeded_marks: bytes) -> bool:
 
 
 def last_reply(transcript: Fields) -> str:
+    """The message that the model ended with. A remark before a call is none, so a cut-off rollout may have none."""
     for item in reversed(_items(transcript)):
-        if item.get("type", "message") == "message" and item.get("role", "assistant") == "assistant":
+        kind = item.get("type") or "message"
+        if kind == "message" and (item.get("role") or "assistant") == "assistant":
             return _text(item.get("content"))
+        if kind != "reasoning":
+            break
     return ""
 
 

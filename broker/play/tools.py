@@ -6,7 +6,7 @@ Thousands of episodes have the same tools, so equal sets are shared.
 import functools
 from typing import NamedTuple
 
-from broker.episodes import EpisodeFailed, Kind
+from broker.episodes import EpisodeFailed, Kind, why_uncallable
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 
@@ -32,11 +32,22 @@ def shown_in(message: pb.Seed | pb.Verify) -> Names | None:
 
 
 def check_shown(offered: Names, shown: Names | None) -> None:
-    """A model that is not shown a tool would be scored on a task that it cannot do."""
+    """A model that cannot call a tool, or is not shown it, would be scored on a task that it cannot do.
+
+    Only a row shows tools, so with `shown` the calls come by Gym's routes.
+    """
+    if problem := _uncallable(offered, by_gym=shown is not None):
+        raise EpisodeFailed(Kind.ENVIRONMENT_ERROR, problem)
     if shown is not None and not offered <= shown:
         missing = ", ".join(sorted(offered - shown))
         reason = f"the episode offers tools that the row does not show the model: {missing}. Export the rows again."
         raise EpisodeFailed(Kind.BAD_ROW, reason)
+
+
+@functools.lru_cache(maxsize=256)
+def _uncallable(names: Names, *, by_gym: bool) -> str:
+    problems = (why_uncallable(name, by_gym=by_gym) for name in sorted(names))
+    return next(filter(None, problems), "")
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,9 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-import orjson
-
 from broker.episodes import Answer, Catalog, Output, Task, Tool, Verdict
+from broker.wire import exact_json
 
 
 class SourceFull(Exception):
@@ -48,6 +47,7 @@ class Source(ABC):
     async def start(self, task: Task) -> Episode:
         """Deploys an episode. If it fails or is cancelled, it first releases what it took.
 
+        `task` is the object that the catalog listed, whatever types its fields have.
         A server that cannot be reached is `EpisodeFailed` with `Kind.LOST`.
         """
 
@@ -56,10 +56,10 @@ class Source(ABC):
 
 
 def parse_arguments(arguments: bytes) -> dict[str, Any]:
-    """A call's arguments as an object. An empty body or `null` means none."""
+    """A call's arguments as an object. An empty body or `null` means none, and integers of any size are exact."""
     try:
-        parsed = orjson.loads(arguments.strip() or b"null")
-    except orjson.JSONDecodeError as error:
+        parsed = exact_json.loads(arguments.strip() or b"null")
+    except ValueError as error:
         raise BadArguments(f"The arguments are not valid JSON: {error}") from None
     if parsed is None:
         return {}

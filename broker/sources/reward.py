@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from broker.episodes import BrokerError, Failure, Kind, Verdict
+from broker.values import as_finite
+
+_FLOAT32_STEP = 2**-23
+_NEGLIGIBLE = 1e-9
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,8 @@ class Reward:
 
     def verdict(self, scores: Mapping[str, object]) -> Verdict:
         """The verdict on what an episode recorded. Its `scores` are those that are finite numbers."""
-        numbers = {step: _number(score) for step, score in scores.items()}
-        finite = {step: number for step, number in numbers.items() if math.isfinite(number)}
+        numbers = {step: as_finite(score) for step, score in scores.items()}
+        finite = {step: number for step, number in numbers.items() if number is not None}
 
         def masked(reason: str) -> Verdict:
             return Verdict(scores=finite, failure=Failure(Kind.SCORING_FAILED, reason))
@@ -71,8 +75,19 @@ class Reward:
         return ""
 
 
-def _number(score: object) -> float:
-    try:
-        return float(score) if isinstance(score, int | float) else math.nan
-    except OverflowError:
-        return math.inf
+def adding_up(components: Mapping[str, float], reward: float) -> dict[str, float] | None:
+    """The components, or None if they are not the reward's parts.
+
+    A sum that was taken in float32 is a little off in float64, and a trainer demands that the two agree. The largest
+    component then takes up the difference. The reward never changes.
+    """
+    parts = dict(components)
+    total = sum(parts.values())
+    if not parts or math.isclose(total, reward, abs_tol=_NEGLIGIBLE):
+        return parts
+    rounding = (len(parts) + 1) * _FLOAT32_STEP * sum(map(abs, parts.values()))
+    if not math.isfinite(rounding) or abs(reward - total) > rounding:
+        return None
+    largest = max(parts, key=lambda name: abs(parts[name]))
+    parts[largest] += reward - total
+    return parts

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-import orjson
-
-from broker.episodes import EpisodeFailed, Kind, Tool
+from broker.episodes import EpisodeFailed, Kind, Tool, tools_in
+from broker.wire import exact_json
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,8 +15,8 @@ class Row:
     @classmethod
     def parse(cls, raw: bytes) -> Self:
         try:
-            fields = orjson.loads(raw or b"{}")
-        except orjson.JSONDecodeError as error:
+            fields = exact_json.loads(raw or b"{}")
+        except ValueError as error:
             raise EpisodeFailed(Kind.BAD_ROW, f"the row is not valid JSON: {error}") from None
         if not isinstance(fields, dict):
             raise EpisodeFailed(Kind.BAD_ROW, "the row must be a JSON object.")
@@ -25,7 +24,7 @@ class Row:
 
     @property
     def typed(self) -> bool:
-        has_ids = "resources_session_id" in self.fields and "episode_id" in self.fields
+        has_ids = self.fields.get("resources_session_id") is not None and "episode_id" in self.fields
         return has_ids and isinstance(self.fields.get("task_data"), dict)
 
     @property
@@ -37,9 +36,4 @@ class Row:
     def tools(self) -> list[Tool]:
         """The function tools that the row shows the model."""
         params = self.data.get("responses_create_params")
-        shown = params.get("tools") if isinstance(params, dict) else None
-        return [
-            Tool(tool["name"], tool.get("description") or "", tool.get("parameters") or {"type": "object"})
-            for tool in (shown if isinstance(shown, list) else ())
-            if isinstance(tool, dict) and isinstance(tool.get("name"), str)
-        ]
+        return tools_in(params) if isinstance(params, dict) else []

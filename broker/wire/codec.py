@@ -9,13 +9,12 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
 from broker.episodes import MAX_REASON_LENGTH, Attempt, Catalog, Failure, Output, Task, Tool, Verdict
+from broker.values import as_name, native
+from broker.values import valid as valid
 from broker.wire import broker_pb2 as pb
+from broker.wire import exact_json
 
 SIGNAL = pb.Signal()
-
-
-def valid(text: str) -> str:
-    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def as_dict(message: Message) -> dict[str, Any]:
@@ -88,7 +87,7 @@ def masked(failure: Failure, components: Iterable[str] = ()) -> pb.Verdict:
 
 
 def encode_failure(failure: Failure) -> pb.Failure:
-    return pb.Failure(kind=valid(failure.kind), reason=valid(failure.reason[:MAX_REASON_LENGTH]))
+    return pb.Failure(kind=valid(str(failure.kind)), reason=valid(str(failure.reason)[:MAX_REASON_LENGTH]))
 
 
 def decode_failure(failure: pb.Failure) -> Failure:
@@ -97,13 +96,27 @@ def decode_failure(failure: pb.Failure) -> Failure:
 
 def encode_output(output: Output) -> pb.Output:
     return pb.Output(
-        text=valid(output.text),
-        is_error=output.is_error,
-        done=output.done,
+        text=_text(output.text),
+        is_error=bool(output.is_error),
+        done=bool(output.done),
         blocks=output.blocks,
         status=output.status,
         media_type=output.media_type,
     )
+
+
+def _text(value: object) -> str:
+    """A tool may answer with a number, or with a table, which the model then reads as JSON."""
+    if isinstance(value, str):
+        return valid(value)
+    value = native(value)
+    if value is None:
+        return ""
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, list | tuple) or as_name(value) is None:
+        return exact_json.dumps(value).decode()
+    return valid(str(value))
 
 
 def decode_output(output: pb.Output) -> Output:
@@ -128,9 +141,7 @@ def decode_verdict(verdict: pb.Verdict) -> Verdict:
 
 
 def encode_tools(tools: Sequence[Tool]) -> bytes:
-    return orjson.dumps(
-        [{"name": t.name, "description": valid(t.description), "parameters": t.parameters} for t in tools], default=dict
-    )
+    return exact_json.dumps([{"name": t.name, "description": t.description, "parameters": t.parameters} for t in tools])
 
 
 def decode_tools(tools: bytes) -> list[Tool]:

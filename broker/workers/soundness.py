@@ -1,20 +1,68 @@
-"""What a source gives, made fit to leave its worker: its catalog, an episode's tools, and a verdict."""
+"""What a source gives, made fit to leave its worker: its catalog, an episode's tools, and a verdict.
 
+A value that has one plain meaning is taken as that, whatever its type. Any other is refused by its field's name: in a
+catalog at start-up, and otherwise by masking the episode.
+"""
+
+import contextlib
 import functools
-import math
-from collections.abc import Sequence
-from dataclasses import replace
+import json
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
 
-from broker.episodes import MAX_OUTPUT_BYTES, MIB, Catalog, EpisodeFailed, Kind, Tool, Verdict
-from broker.wire import codec
+from broker.episodes import MAX_OUTPUT_BYTES, MIB, BrokerError, Catalog, EpisodeFailed, Kind, Task, Tool, Verdict
+from broker.sources.reward import adding_up
+from broker.values import as_finite, as_name, is_missing, valid
+from broker.wire import codec, exact_json
+from broker.workers.tasks import sound_task
 
 
 def sound_catalog(catalog: Catalog) -> Catalog:
-    return catalog
+    """Raises `BrokerError`."""
+    if not isinstance(catalog, Catalog):
+        raise BrokerError(f"the source's open returned {catalog!r:.100}. Return a broker.episodes.Catalog.")
+    if not isinstance(catalog.tasks, Iterable):
+        raise BrokerError(f"the catalog's tasks are {catalog.tasks!r:.100}. Give a list of them.")
+    tasks: dict[tuple[str, int], Task] = {}
+    originals: dict[tuple[str, int], Task] = {}
+    for number, given in enumerate(catalog.tasks):
+        try:
+            task = sound_task(given)
+        except ValueError as error:
+            raise BrokerError(f"in the catalog's tasks[{number}], {error}") from None
+        key = (task.split, task.index)
+        if key in tasks:
+            raise BrokerError(f'two tasks of split "{task.split}" have the index {task.index}. Give each its own.')
+        tasks[key] = task
+        if task is not given:
+            originals[key] = given
+    if not (tasks or catalog.whole_rows):
+        raise BrokerError("the source lists no tasks. Give its catalog some, or set whole_rows.")
+    return Catalog(
+        tasks=tuple(tasks.values()),
+        whole_rows=bool(catalog.whole_rows),
+        any_tool=bool(catalog.any_tool),
+        heavy=bool(catalog.heavy),
+        components=_component_names(catalog.components),
+        originals=originals,
+    )
+
+
+def _component_names(given: object) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    if isinstance(given, str):
+        return (valid(given),)
+    if not isinstance(given, Iterable):
+        raise BrokerError(f"the catalog's components are {given!r:.100}. Give a list of their names.")
+    names = [_key(name) for name in given]
+    return tuple(sorted(names) if isinstance(given, Set) else names)  # every worker must list them alike
 
 
 def sound_tools(tools: Sequence[Tool], catalog: Catalog) -> tuple[bytes, frozenset[str]]:
-    """The tools as JSON, and their names."""
+    """The tools as JSON, and their names. Raises `EpisodeFailed`."""
+    if isinstance(tools, Mapping) or not isinstance(tools, Iterable):
+        raise _bad_tools(f"they are {tools!r:.100}. Give a list of them.")
     return _encoded_and_names(_ToolsKey(tools))
 
 
@@ -34,29 +82,87 @@ class _ToolsKey:
 
 @functools.lru_cache(maxsize=64)
 def _encoded_and_names(key: _ToolsKey) -> tuple[bytes, frozenset[str]]:
-    encoded = codec.encode_tools(key.tools)
+    tools = [_sound_tool(tool) for tool in key.tools]
+    try:
+        encoded = codec.encode_tools(tools)
+    except ValueError as error:
+        raise _bad_tools(f"a description or parameters cannot be written as JSON: {error}.") from None
     if len(encoded) > MAX_OUTPUT_BYTES:
         raise EpisodeFailed(Kind.TOO_LARGE, f"the list of tools is over {MAX_OUTPUT_BYTES // MIB} MiB.")
-    return encoded, frozenset(tool.name for tool in key.tools)
+    return encoded, frozenset(tool.name for tool in tools)
+
+
+def _sound_tool(given: object) -> Tool:
+    tool = given if isinstance(given, Tool) else Tool.described_by(given)
+    if tool is None or not isinstance(tool.name, str):
+        raise _bad_tools(f"one is {given!r:.100}. Give a broker.episodes.Tool, whose name is a string.")
+    parameters = {} if is_missing(tool.parameters) else tool.parameters
+    if not isinstance(parameters, Mapping):
+        raise _bad_tools(f'the parameters of "{tool.name}" are {parameters!r:.100}. Give a JSON schema, as a dict.')
+    # Model servers and chat templates expect both keys, even of a tool without arguments.
+    schema = {**parameters, "type": parameters.get("type") or "object"}
+    schema["properties"] = parameters.get("properties") or {}
+    return Tool(valid(tool.name), as_name(tool.description) or "", schema)
+
+
+def _bad_tools(problem: str) -> EpisodeFailed:
+    return EpisodeFailed(Kind.ENVIRONMENT_ERROR, f"the episode's tools cannot be offered: {problem}")
 
 
 def sound_verdict(verdict: Verdict, *, must_add_up: bool) -> Verdict:
-    """A verdict that a trainer can use: finite throughout, or masked with a reward of 0."""
-    scores = {name: score for name, score in verdict.scores.items() if _finite(score)}
-    if verdict.failure:
-        return replace(verdict, reward=0.0, components={}, scores=scores)
-    if not all(map(_finite, (verdict.reward, *verdict.components.values()))):
-        return Verdict.masked(
-            Kind.SCORING_FAILED, f"the reward or a component is not a finite number: {verdict!r:.200}"
-        )
-    total = sum(verdict.components.values())
-    if must_add_up and verdict.components and not math.isclose(total, verdict.reward, abs_tol=1e-9):
-        return Verdict.masked(Kind.SCORING_FAILED, f"the components add up to {total}, not to {verdict.reward}.")
-    return verdict if len(scores) == len(verdict.scores) else replace(verdict, scores=scores)
-
-
-def _finite(value: float) -> bool:
+    """A verdict that a trainer can use: finite floats throughout, or masked with a reward of 0."""
     try:
-        return math.isfinite(value)
-    except (TypeError, OverflowError):
-        return False
+        return _sound_verdict(verdict, must_add_up)
+    except ValueError as error:
+        return Verdict.masked(Kind.SCORING_FAILED, str(error))
+
+
+def _sound_verdict(verdict: Verdict, must_add_up: bool) -> Verdict:
+    if not isinstance(verdict, Verdict):
+        raise ValueError(f"scoring returned {verdict!r:.100}. Return a broker.episodes.Verdict.")
+    scores = _finite_values(_table("scores", verdict.scores))
+    extra = _json_object(verdict.extra)
+    if verdict.failure:
+        return Verdict(scores=scores, failure=verdict.failure, extra=extra)
+    reward = as_finite(verdict.reward)
+    given = _table("components", verdict.components)
+    components = _finite_values(given)
+    if reward is None or len(components) < len(given):
+        raise ValueError(f"the reward or a component is not a finite number: {verdict!r:.200}")
+    parts = adding_up(components, reward)
+    if parts is None and must_add_up:
+        raise ValueError(f"the components add up to {sum(components.values())}, not to {reward}.")
+    return Verdict(reward, parts or components, scores, extra=extra)
+
+
+def _table(field: str, given: Any) -> dict[str, object]:
+    if given is None:
+        return {}
+    if not hasattr(given, "items"):  # which a pandas Series has too
+        raise ValueError(f"the verdict's {field} are {given!r:.100}. Give a dict from names to numbers.")
+    return {_key(name): value for name, value in given.items()}
+
+
+def _key(name: object) -> str:
+    return as_name(name) or str(name)
+
+
+def _finite_values(table: Mapping[str, object]) -> dict[str, float]:
+    numbers = {name: as_finite(value) for name, value in table.items()}
+    return {name: number for name, number in numbers.items() if number is not None}
+
+
+def _json_object(extra: object) -> bytes:
+    """As strict JSON, since a reply that Gym cannot parse fails the trainer's whole batch."""
+    if not extra:
+        return b""
+    with contextlib.suppress(ValueError):
+        if isinstance(extra, bytes) and isinstance(exact_json.loads(extra), dict):
+            return extra
+    try:
+        fields = json.loads(extra) if isinstance(extra, bytes | str) else extra
+        if isinstance(fields, Mapping):
+            return exact_json.dumps(fields)
+    except ValueError as error:
+        raise ValueError(f"the verdict's extra is not JSON: {error}.") from None
+    raise ValueError(f"the verdict's extra is {extra!r:.100}. Give a JSON object.")

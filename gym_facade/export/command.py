@@ -10,7 +10,7 @@ from broker.episodes import BrokerError
 from broker.sources.spec import SourceKind, SourceSpec
 from gym_facade.export import source
 from gym_facade.export.discovery import discover
-from gym_facade.export.folder import write_folder
+from gym_facade.export.folder import Content, write_folder
 from gym_facade.export.gym_config import flows, gym_config
 from gym_facade.export.gym_version import IN_NEMO_RL, choose_gym
 from gym_facade.export.max_steps import DEFAULT_MAX_STEPS, bundles_max_steps
@@ -48,8 +48,8 @@ class _Export:
         self.splits = Splits(self.found.catalog)
         self.max_steps, self.max_steps_origin = self._choose_max_steps()
 
-    def files(self) -> dict[str, str]:
-        files = project_files(self.names.server, self.gym, self.package_url)
+    def files(self) -> dict[str, Content]:
+        files: dict[str, Content] = {**project_files(self.names.server, self.gym, self.package_url)}
         if not self.options.broker:
             files[BROKER_REQUIREMENTS] = broker_requirements(self.spec.kind, self.package_url)
         for names in self.flows:
@@ -64,6 +64,10 @@ class _Export:
         counts = ", ".join(f"{len(tasks)} in {split}" for split, tasks in self.splits.tasks.items())
         rows = f", with rows: {counts}" if counts else ""
         yield f"Wrote {self.folder} for Gym {self.gym.series}{rows}."
+        toolsets = self.found.toolsets
+        if toolsets.failures:
+            count = len(toolsets.failures)
+            yield f"Left out {count} task(s) whose rows would be masked. The first is {toolsets.first_failure()}"
         if not (options.gym or self.gym.in_checkout):
             yield "An older Gym cannot start it. `gym --version` tells yours, for --gym."
             yield f"NeMo RL has its own Gym: give its {IN_NEMO_RL} as ROOT, and the version is found."

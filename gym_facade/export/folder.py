@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from broker.episodes import BrokerError
@@ -10,22 +11,25 @@ from broker.episodes import BrokerError
 MANIFEST = "export.json"
 FORMAT = 1
 
+Content = str | Callable[[], Iterable[str]]
+"""A file's text, or what makes it in pieces, the same each time. Rows may take gigabytes."""
 
-def write_folder(folder: Path, files: dict[str, str], *, force: bool) -> None:
+
+def write_folder(folder: Path, files: Mapping[str, Content], *, force: bool) -> None:
     """Refuses before it writes anything. A file that only an earlier export had is removed, unless it was edited."""
     try:
         earlier = _read_manifest(folder / MANIFEST, force)
-        hashes = {name: _hash(text.encode()) for name, text in sorted(files.items())}
-        present = {name: _hash((folder / name).read_bytes()) for name in hashes | earlier if (folder / name).exists()}
+        hashes = {name: _hash(content) for name, content in sorted(files.items())}
+        present = {name: _hash_of_file(folder / name) for name in hashes | earlier if (folder / name).exists()}
         edited = [name for name in hashes if present.get(name) not in (None, hashes[name], earlier.get(name))]
         if edited and not force:
             raise BrokerError(
                 f"exporting to {folder} would overwrite edits in {', '.join(edited)}. "
                 "Pass --force to lose them, or choose another --name."
             )
-        for name, text in files.items():
+        for name, content in files.items():
             if present.get(name) != hashes[name]:
-                _replace(folder / name, text)
+                _replace(folder / name, content)
         for name in earlier.keys() - hashes.keys():
             if present.get(name) == earlier[name]:
                 (folder / name).unlink()
@@ -55,16 +59,29 @@ def _is_inside(name: str) -> bool:
     return name.isprintable() and not {"", ".", ".."} & set(name.split("/"))
 
 
-def _hash(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def _pieces(content: Content) -> Iterable[bytes]:
+    return map(str.encode, [content] if isinstance(content, str) else content())
 
 
-def _replace(path: Path, text: str) -> None:
+def _hash(content: Content) -> str:
+    digest = hashlib.sha256()
+    for piece in _pieces(content):
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def _hash_of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _replace(path: Path, content: Content) -> None:
     """In one step, so that an export that is cut short leaves nothing that looks edited."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_bytes(text.encode())
+        with draft.open("wb") as file:
+            file.writelines(_pieces(content))
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -1,24 +1,37 @@
 """A bundle's rows, in the shape of either of Gym's flows."""
 
+import functools
 import json
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from broker.episodes import Task, Tool
+from broker.episodes import MAX_BODY_BYTES, MIB, BrokerError, Task, Tool
+from gym_facade.export.folder import Content
 from gym_facade.export.names import Names
 from gym_facade.export.splits import Splits
+from gym_facade.export.toolsets import Toolsets
 
 _PARAMS = "responses_create_params"
 
 
-def row_files(names: Names, splits: Splits, toolsets: dict[str, list[Tool]]) -> dict[str, str]:
-    files = {}
-    for split, tasks in splits.tasks.items():
-        rows = (_row(names, task, toolsets[task.toolset]) for task in tasks)
-        files[names.rows(split)] = "".join(json.dumps(row) + "\n" for row in rows)
-    return files
+def row_files(names: Names, splits: Splits, toolsets: Toolsets) -> dict[str, Content]:
+    return {
+        names.rows(split): functools.partial(_lines, names, tasks, toolsets) for split, tasks in splits.tasks.items()
+    }
 
 
-def _row(names: Names, task: Task, tools: list[Tool]) -> dict[str, Any]:
+def _lines(names: Names, tasks: Sequence[Task], toolsets: Toolsets) -> Iterator[str]:
+    for task in tasks:
+        line = json.dumps(_row(names, task, toolsets.of(task))) + "\n"
+        if len(line) > MAX_BODY_BYTES:
+            raise BrokerError(
+                f"the row of {task.split}[{task.index}] is over {MAX_BODY_BYTES // MIB} MiB, which no seed may be. "
+                "Shorten its prompt."
+            )
+        yield line
+
+
+def _row(names: Names, task: Task, tools: Sequence[Tool]) -> dict[str, Any]:
     params = _params(task, tools)
     reference = {"split": task.split, "index": task.index, "task_id": task.task_id}
     if not names.typed:
@@ -29,7 +42,7 @@ def _row(names: Names, task: Task, tools: list[Tool]) -> dict[str, Any]:
     }
 
 
-def _params(task: Task, tools: list[Tool]) -> dict[str, Any]:
+def _params(task: Task, tools: Sequence[Tool]) -> dict[str, Any]:
     system = [{"role": "system", "content": task.system_prompt}] if task.system_prompt else []
     return {"input": [*system, {"role": "user", "content": task.prompt}], "tools": list(map(_function, tools))}
 

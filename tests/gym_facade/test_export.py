@@ -13,7 +13,6 @@ from broker.episodes import BrokerError, Catalog, Output, Task, Tool, Verdict
 from broker.sources import Episode, Source
 from broker.sources.spec import SourceSpec
 from examples.real_gym import read_rows
-from gym_facade.export.discovery import MAX_TURNS
 from gym_facade.export.folder import write_folder
 from gym_facade.export.gym_config import gym_config
 from gym_facade.export.gym_version import Gym
@@ -22,6 +21,7 @@ from gym_facade.export.options import server_name
 from gym_facade.export.package_url import package_url, recorded_url
 from gym_facade.export.project import project_files
 from gym_facade.export.source import block_keys
+from gym_facade.export.toolsets import MAX_TURNS
 from tests import bundles, counting
 from tests.upstreams import ROOT, free_port
 
@@ -235,7 +235,7 @@ async def test_a_source_of_whole_rows_gets_a_server_and_no_rows(export, root):
     ]
 
 
-@pytest.mark.parametrize("tool", ["verify", "two words"])
+@pytest.mark.parametrize("tool", ["verify", "why?"])
 async def test_a_tool_that_gym_cannot_call_is_refused_by_name(refusal, tool):
     assert f'"{tool}"' in await refusal(SHAPED, env=shape({"toolset": f"fine|{tool}"}))
 

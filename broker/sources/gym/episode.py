@@ -10,19 +10,16 @@ import secrets
 from collections.abc import Mapping
 from typing import Any, Self
 
-import orjson
-
 from broker.episodes import (
-    GYM_ROUTES,
     MAX_BODY_BYTES,
     MAX_OUTPUT_BYTES,
-    TOOL_NAME,
     Answer,
     EpisodeFailed,
     Kind,
     Output,
     Tool,
     Verdict,
+    why_uncallable,
 )
 from broker.sources.content import output_from_blocks
 from broker.sources.gym.replica import Replica
@@ -30,6 +27,7 @@ from broker.sources.gym.verdict import read_verdict
 from broker.sources.protocol import BadArguments, Episode, SourceFull, parse_arguments
 from broker.sources.rows import Row
 from broker.sources.upstream import RELEASE_SECONDS, Reply
+from broker.wire import exact_json
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +56,7 @@ class GymEpisode(Episode):
         return episode
 
     async def call(self, tool: str, arguments: bytes) -> Output:
-        if tool in GYM_ROUTES or not TOOL_NAME.fullmatch(tool):
+        if why_uncallable(tool, by_gym=True):
             return Output.unknown_tool(tool)
         if self._mcp:
             result = await self._rpc("tools/call", {"name": tool, "arguments": parse_arguments(arguments)})
@@ -106,13 +104,13 @@ class GymEpisode(Episode):
         # A server answers a repeated id with the session it has, and refuses one that was closed. A requeued or
         # replayed episode needs a fresh session, so each start has an id of its own.
         session = {"resources_session_id": f"{row.fields['resources_session_id']}-{secrets.token_hex(8)}"}
-        self._close_request = orjson.dumps(session | {"episode_id": row.fields["episode_id"]})
-        reply = await self._send("/seed_session", orjson.dumps(row.fields | session))
+        self._close_request = exact_json.dumps(session | {"episode_id": row.fields["episode_id"]})
+        reply = await self._send("/seed_session", exact_json.dumps(row.fields | session))
         if not _read_as_legacy(reply, row):
             return reply
         self._close_request = b""
         self._cookies.clear()  # they may name a session that began with the defaults
-        return await self._send("/seed_session", orjson.dumps(row.data))
+        return await self._send("/seed_session", exact_json.dumps(row.data))
 
     async def _find_mcp_tools(self, seeded: dict[str, Any]) -> None:
         """A model that is shown no tools can only learn of them over MCP, where the server may narrow them."""
@@ -127,8 +125,8 @@ class GymEpisode(Episode):
     async def _rpc(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
         """Gym's MCP is stateless and answers in JSON, so one POST is the whole exchange."""
         try:
-            body = orjson.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
-        except orjson.JSONEncodeError as error:
+            body = exact_json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
+        except ValueError as error:
             raise BadArguments(f"The arguments cannot be sent: {error}") from None
         path = "/" + self._mcp["url_path"].lstrip("/")
         headers = {"Accept": "application/json, text/event-stream", **self._mcp["headers"]}
@@ -181,7 +179,7 @@ def _read_as_legacy(reply: Reply, row: Row) -> bool:
 def _object(body: bytes) -> dict[str, Any]:
     """The JSON object in `body`, or an empty one."""
     try:
-        parsed = orjson.loads(body)
-    except orjson.JSONDecodeError:
+        parsed = exact_json.loads(body)
+    except ValueError:
         return {}
     return parsed if isinstance(parsed, dict) else {}

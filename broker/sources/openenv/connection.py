@@ -8,7 +8,6 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any, Self
 
-import orjson
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.frames import CloseCode
@@ -17,6 +16,7 @@ from broker.episodes import MAX_ARGUMENT_BYTES, MAX_BODY_BYTES, MIB, EpisodeFail
 from broker.sources.content import output_from_blocks
 from broker.sources.protocol import BadArguments, SourceFull
 from broker.sources.upstream import RELEASE_SECONDS, Upstream
+from broker.wire import exact_json
 
 _TOOL_FAILURES = {"transport_error": Kind.ENVIRONMENT_ERROR, "timeout": Kind.CALL_TIMEOUT}
 _LIST_TOOLS = b'{"type":"step","data":{"type":"list_tools"}}'
@@ -45,7 +45,7 @@ class Observation:
             case str(text):
                 return Output(text)
             case other:
-                return Output("" if other is None else orjson.dumps(other).decode())
+                return Output("" if other is None else exact_json.dumps(other).decode())
 
 
 class OpenEnvConnection:
@@ -77,7 +77,7 @@ class OpenEnvConnection:
         return cls(socket, upstream.name)
 
     async def reset(self, options: dict[str, Any]) -> Observation:
-        return await self._exchange(orjson.dumps({"type": "reset", "data": options}), Kind.DEPLOY_FAILED)
+        return await self._exchange(exact_json.dumps({"type": "reset", "data": options}), Kind.DEPLOY_FAILED)
 
     async def list_tools(self) -> tuple[list[Tool], Observation]:
         seen = await self._exchange(_LIST_TOOLS, Kind.ENVIRONMENT_ERROR)
@@ -87,8 +87,8 @@ class OpenEnvConnection:
     async def call(self, tool: str, arguments: dict[str, Any]) -> Observation:
         action = {"type": "call_tool", "tool_name": tool, "arguments": arguments}
         try:
-            message = orjson.dumps({"type": "step", "data": action})
-        except orjson.JSONEncodeError as error:
+            message = exact_json.dumps({"type": "step", "data": action})
+        except ValueError as error:
             raise BadArguments(f"The arguments cannot be sent: {error}") from None
         if len(message) > MAX_ARGUMENT_BYTES:  # uvicorn would hang up, and the policy would escape its score
             raise BadArguments(f"The arguments are over {MAX_ARGUMENT_BYTES // MIB} MiB.")
@@ -118,12 +118,12 @@ class OpenEnvConnection:
         with contextlib.suppress(ConnectionClosed):
             await self._socket.send(message, text=True)
         try:
-            reply = orjson.loads(await self._socket.recv(decode=False))
+            reply = exact_json.loads(await self._socket.recv(decode=False))
         except ConnectionClosed as closed:
             if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG:
                 raise EpisodeFailed(Kind.TOO_LARGE, f"{self._server} sent too much: {closed}.") from closed
             raise EpisodeFailed(Kind.LOST, f"the connection to {self._server} dropped: {closed}.") from closed
-        except orjson.JSONDecodeError:
+        except ValueError:
             reply = None
         self._reply_due = False
 

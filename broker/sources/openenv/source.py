@@ -5,6 +5,7 @@ Opening needs no free session, so a worker can join while other workers keep the
 
 import contextlib
 import logging
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
@@ -18,6 +19,8 @@ from broker.sources.protocol import Episode, Source, SourceFull
 from broker.sources.reward import Reward
 from broker.sources.rows import Row
 from broker.sources.upstream import Upstream
+from broker.values import as_name
+from broker.wire import exact_json
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +66,7 @@ class OpenEnvSource(Source):
         listed = [(split, index, task) for split, tasks in splits.items() for index, task in enumerate(tasks)]
         if listed and all(isinstance(task, dict) and task.keys() >= _BUNDLE_TASK_FIELDS for *_, task in listed):
             self._bundle_reward = Reward.parse(self._reward)
-            return Catalog([_task(*each, id_field="name") for each in listed])
+            return Catalog([_bundle_task(*each) for each in listed])
 
         if self._reward and self._reward not in COMBINERS:
             raise BrokerError(
@@ -111,22 +114,34 @@ class OpenEnvSource(Source):
         if reply.status in _NO_TASK_API:
             return None
         if reply.ok:
-            with contextlib.suppress(orjson.JSONDecodeError):
-                return orjson.loads(reply.body)
+            with contextlib.suppress(ValueError):
+                return exact_json.loads(reply.body)
         raise EpisodeFailed(Kind.DEPLOY_FAILED, f"{self._upstream.name}{path} answered {reply}.")
 
 
 def _task(split: str, index: int, listed: dict[str, Any], id_field: str) -> Task:
-    task_id = str(listed.get(id_field, ""))
-    # The Task API does not say which tasks share their tools, so each is a toolset of its own.
-    toolset = task_id or f"{split}[{index}]"
-    return Task(split, index, task_id, listed["prompt"] or "", listed.get("system_prompt") or "", toolset)
+    task_id = as_name(listed.get(id_field)) or ""
+    return Task(split, index, task_id, listed["prompt"] or "", listed.get("system_prompt") or "")
+
+
+def _bundle_task(split: str, index: int, listed: dict[str, Any]) -> Task:
+    """The Task API does not say which tasks share their tools, but one name is one task in every split."""
+    task = _task(split, index, listed, id_field="name")
+    return replace(task, toolset=task.task_id)
 
 
 def _reset_options(task: Task) -> dict[str, Any]:
     if task.split and not task.row:
         return {"split": task.split, "index": task.index}
-    options = Row.parse(task.row).data.get("reset", {})
+    options = Row.parse(task.row).data.get("reset")
+    if options is None:
+        return {}
     if not isinstance(options, dict):
         raise EpisodeFailed(Kind.BAD_ROW, 'the row\'s "reset" must be an object of arguments for the reset.')
-    return options
+    return _without_nulls(options)
+
+
+def _without_nulls(options: dict[str, Any]) -> dict[str, Any]:
+    """`datasets` and pandas give each row the keys of all rows, and a null would replace the reset's default."""
+    given = {name: value for name, value in options.items() if value is not None}
+    return {name: _without_nulls(value) if isinstance(value, dict) else value for name, value in given.items()}

@@ -109,6 +109,18 @@ async def test_a_tool_name_never_reaches_a_reserved_route(server, source, name):
     assert [path for path, *_ in server.posts] == ["/seed_session"]
 
 
+@pytest.mark.parametrize("name", ["ng-rollout/r/verify", "a/../verify", "/verify", "%76erify", "ver\tify", "verify#"])
+async def test_no_spelling_of_a_path_leads_to_a_reserved_route(server, source, name):
+    assert (await (await source.start(LEGACY)).call(name, b"{}")).is_error
+    assert [path for path, *_ in server.posts] == ["/seed_session"]
+
+
+@pytest.mark.parametrize("name", ["orders.lookup", "orders/lookup", "two words", "météo", "verify "])
+async def test_a_tool_is_called_at_the_path_that_gym_would_call(server, source, name):
+    server.answers(f"/{name}", text="found")
+    assert (await (await source.start(LEGACY)).call(name, b"{}")).text == "found"
+
+
 async def test_a_redirect_is_not_followed(server, source):
     server.answers("/tool", status=307, headers={"Location": "/verify"})
     assert (await (await source.start(LEGACY)).call("tool", b"{}")).status == 307

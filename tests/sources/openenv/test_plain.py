@@ -51,9 +51,27 @@ async def test_a_row_resets_the_environment_and_its_step_rewards_make_the_reward
 async def test_tasks_with_prompts_make_a_catalog(server):
     source = OpenEnvSource(f"{server.url}/listed")
     catalog = await source.open()
-    assert catalog.tasks[1] == Task("train", 1, "to-4", "Count to 4.", toolset="to-4")
+    assert catalog.tasks[1] == Task("train", 1, "to-4", "Count to 4.")
     episode = await source.start(catalog.tasks[1])
     assert (await add(episode, 4)).done
+    await episode.close()
+
+
+@pytest.mark.parametrize("reset", [None, {"target": None, "broken": None}])
+async def test_a_null_that_filled_a_gap_in_the_rows_leaves_the_resets_default(server, reset):
+    source = await opened(server, "counter")
+    outputs = []
+    for task in (row(), Task("", 0, row=orjson.dumps({"reset": reset}))):
+        episode = await source.start(task)
+        outputs.append([await add(episode, 1) for _ in range(10)])
+        await episode.close()
+    assert outputs[1] == outputs[0]
+    assert outputs[1][-1].done
+
+
+async def test_an_integer_past_64_bits_reaches_the_environment_whole(server):
+    episode = await (await opened(server, "counter")).start(row())
+    assert (await episode.call("add", b'{"amount": %d}' % (2**100 + 1))).text == f"count is {2**100 + 1}"
     await episode.close()
 
 

@@ -1,0 +1,67 @@
+"""Strict JSON that keeps integers whole. orjson alone reads one past 64 bits as a float, and refuses to write it."""
+
+import json
+import math
+import re
+from collections.abc import Mapping, Set
+from typing import Any
+
+import orjson
+
+from broker.values import as_finite, as_name, is_missing, native, valid
+
+_SAFE_DIGITS = 18
+_DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
+_LONG_RUN = b"0" * (_SAFE_DIGITS + 1)
+_EXCESS_DIGITS = re.compile(rb"(\d{%d})\d+" % _SAFE_DIGITS)
+
+
+def loads(text: bytes) -> Any:
+    """Raises `ValueError`."""
+    if _LONG_RUN not in text.translate(_DIGITS_TO_ZEROS):
+        return orjson.loads(text)
+    orjson.loads(_EXCESS_DIGITS.sub(rb"\1", text))  # refuses NaN and lone surrogates, which `json` lets through
+    try:
+        return json.loads(text, parse_float=_finite_float)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def dumps(value: object) -> bytes:
+    """Also writes arrays, sets, decimals, paths, and keys that are not text. Raises `ValueError`."""
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:
+        pass
+    try:
+        return orjson.dumps(_plain(value))
+    except (orjson.JSONEncodeError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _finite_float(digits: str) -> float:
+    number = float(digits)
+    if not math.isfinite(number):
+        raise ValueError("a number is too large for a float")
+    return number
+
+
+def _plain(value: object) -> object:
+    value = native(value)
+    if is_missing(value):
+        return None
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        return orjson.Fragment(b"%d" % value)
+    if isinstance(value, str):
+        return valid(value)
+    if isinstance(value, Mapping):
+        return {as_name(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, Set):
+        return [_plain(each) for each in sorted(value, key=str)]
+    if hasattr(value, "__float__"):
+        return as_finite(value)
+    return as_name(value) or value

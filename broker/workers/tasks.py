@@ -1,0 +1,67 @@
+"""One of a source's tasks, with each field of the type that the wire and the rows need."""
+
+from broker.episodes import MAX_ID_LENGTH, MAX_NAME_LENGTH, Task
+from broker.values import MAX_DIGITS, as_name, as_whole_number, is_missing, native
+from broker.workers.prompts import read_prompts
+
+_TURNS = range(2**32)
+"""What the wire carries."""
+
+
+def sound_task(task: Task) -> Task:
+    """The task itself if nothing needs changing. Raises `ValueError`, which names the field."""
+    if not isinstance(task, Task):
+        raise ValueError(f"it is {task!r:.100}. Give a broker.episodes.Task.")
+    if _is_plain(task):
+        return task
+    split = _name("split", task.split, MAX_NAME_LENGTH)
+    if not split:
+        raise ValueError('split is empty. Name one, such as "train".')
+    index = as_whole_number(task.index)
+    if index is None:
+        raise ValueError(f"index is {task.index!r:.100}. Give a whole number of at most {MAX_DIGITS} digits.")
+    prompt, system_prompt = read_prompts(task.prompt, task.system_prompt)
+    return Task(
+        split=split,
+        index=index,
+        task_id=_name("task_id", task.task_id, MAX_ID_LENGTH),
+        prompt=prompt,
+        system_prompt=system_prompt,
+        toolset=_name("toolset", task.toolset, MAX_ID_LENGTH),
+        turns=_turns(task.turns),
+        row=task.row if isinstance(task.row, bytes) else b"",  # only its own source reads it, in the original
+    )
+
+
+def _is_plain(task: Task) -> bool:
+    """The usual case, told without reading a prompt."""
+    return (
+        type(task.split) is type(task.task_id) is type(task.toolset) is str
+        and type(task.prompt) is type(task.system_prompt) is str
+        and type(task.index) is type(task.turns) is int
+        and type(task.row) is bytes
+        and task.split != ""
+        and _is_short_ascii(task.split + task.task_id + task.toolset)
+        and abs(task.index) < 10**MAX_DIGITS
+        and task.turns in _TURNS
+    )
+
+
+def _is_short_ascii(text: str) -> bool:
+    return len(text) <= MAX_NAME_LENGTH and text.isascii()
+
+
+def _name(field: str, value: object, limit: int) -> str:
+    name = as_name(value)
+    if name is None:
+        raise ValueError(f"{field} is {value!r:.100}. Give a string or a number.")
+    if len(name) > limit:
+        raise ValueError(f"{field} has {len(name)} characters. Keep it within {limit}.")
+    return name
+
+
+def _turns(value: object) -> int:
+    turns = 0 if is_missing(native(value)) else as_whole_number(value)
+    if turns is None or turns not in _TURNS:
+        raise ValueError(f"turns is {value!r:.100}. Give how many there are, or 0 if that is not known.")
+    return turns
