@@ -10,11 +10,11 @@ from collections.abc import Mapping
 import orjson
 
 from broker.episodes import MAX_NAME_LENGTH, Attempt
+from broker.values import FIRST_INEXACT_FLOAT
 
 _COUNTS = range(2**64)
 """What the wire carries."""
 _MAX_DIGITS = len(str(_COUNTS.stop))
-_FIRST_INEXACT_FLOAT = 2**53
 
 
 def read_attempt(row: Mapping[str, object]) -> Attempt | None:
@@ -55,6 +55,6 @@ def _integer(value: object) -> int | None:
     """A data frame turns 3 into 3.0. So does the parser with an integer past 64 bits, and its last digits are lost."""
     if type(value) is int:
         return value
-    if isinstance(value, float) and value.is_integer() and abs(value) < _FIRST_INEXACT_FLOAT:
+    if isinstance(value, float) and value.is_integer() and abs(value) < FIRST_INEXACT_FLOAT:
         return int(value)
     return None

@@ -7,6 +7,7 @@ cookie and arguments of its choosing. No route lets that score, reveal a reward 
 import contextlib
 import hashlib
 from functools import partial
+from urllib.parse import unquote
 
 from starlette.responses import Response
 
@@ -86,16 +87,15 @@ class Routes:
             raise BadRequest(
                 400, "there is no episode cookie. POST the row to /seed_session first, and keep its cookie."
             )
-        if post.tool in GYM_ROUTES:
-            return _output_reply(Output.unknown_tool(post.tool), cookie)
+        tool = unquote(post.tool)
+        if tool in GYM_ROUTES:
+            return _output_reply(Output.unknown_tool(tool), cookie)
         if cookie.stage is Stage.UNREACHABLE:
             return self._failed_call(self._unreachable, cookie)
 
         episode = self._client.episode(cookie.episode)
         try:
-            step = await episode.step(
-                post.tool, post.body, seen=cookie.step, resends=head.resends, key=head.idempotency_key
-            )
+            step = await episode.step(tool, post.body, seen=cookie.step, resends=head.resends, key=head.idempotency_key)
         except EpisodeFailed as failed:
             return self._failed_call(failed.failure, cookie)
         next_cookie = cookie.at_step(step.number)

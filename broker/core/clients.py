@@ -8,7 +8,9 @@ from broker.core.loop import EffectLoop, OpenEpisode
 from broker.episodes import (
     DEFAULT_JOB,
     MAX_ARGUMENT_BYTES,
+    MAX_ID_LENGTH,
     MAX_NAME_LENGTH,
+    MAX_TOOLS,
     TOOL_NAME,
     BrokerError,
     EpisodeFailed,
@@ -22,8 +24,6 @@ from broker.play.requests import Call, Close, ListTools, Request, Seed, read_cal
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 
-MAX_TOOLS = 4096
-_MAX_ID_LENGTH = 4096
 _EPISODE_ID = re.compile(r"[A-Za-z0-9_-]{16,64}")
 _UNKNOWN = "the broker does not know this episode: it restarted without it, or has long forgotten it."
 
@@ -208,7 +208,8 @@ def _done(frame: pb.Request) -> pb.Reply:
 def _check_size(seed: pb.Seed) -> None:
     names = (seed.bundle, seed.job, seed.task.split, *seed.shown.names)
     ids = (seed.task.task_id, seed.attempt.group)
-    if len(names) > MAX_TOOLS or max(map(len, names)) > MAX_NAME_LENGTH or max(map(len, ids)) > _MAX_ID_LENGTH:
+    too_long = max(map(len, names)) > MAX_NAME_LENGTH or max(map(len, ids)) > MAX_ID_LENGTH
+    if too_long or len(seed.shown.names) > MAX_TOOLS:
         raise EpisodeFailed(Kind.TOO_LARGE, f"the row has over {MAX_TOOLS} tools, or a name that is too long.")
 
 

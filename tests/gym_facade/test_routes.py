@@ -1,5 +1,7 @@
 """The facade's own decisions, in this process."""
 
+from urllib.parse import unquote
+
 import pytest
 from starlette.testclient import TestClient
 
@@ -41,25 +43,21 @@ def test_a_tool_may_have_the_name_of_a_page(seeded, name):
     assert (reply.status_code, reply.text, cookie_of(reply).step) == (200, f"ran {name}", 1)
 
 
-ODD_NAMES = [
-    "",
-    "openapi.json",
-    "a/increment",
-    "increment/",
-    "ready/",
-    "verify/",
-    "mcp/",
-    "ng-rollout/",
-    "ng-rollout/x",
-]
-ODD_NAMES += ["%69ncrement", "%76erify", "verify%0A", "a%2Fb", "%ff", "ng-rollout/%78/verify", "ng-rollout%2Fx/verify"]
+@pytest.mark.parametrize("name", ["openapi.json", "a/increment", "two words", "météo"])
+def test_a_tool_is_called_by_the_name_that_its_escaped_path_spells(seeded, name):
+    _, http = seeded
+    assert http.post(f"/{name}").text == f"ran {name}"
+
+
+ODD_NAMES = ["", "increment/", "ready/", "verify/", "mcp/", "ng-rollout/", "ng-rollout/x"]
+ODD_NAMES += ["%76erify", "verify%0A", "ng-rollout/%78/verify", "ng-rollout%2Fx/verify"]
 
 
 @pytest.mark.parametrize("name", [*ODD_NAMES, "reverify_mode", "mcp"])
 def test_any_other_name_is_an_unknown_tool_and_keeps_the_cookie(seeded, name):
     broker, http = seeded
     reply = http.post(f"/{name}", json=VERIFY)
-    assert (reply.status_code, reply.text) == (200, f"There is no tool named {name!r}.")
+    assert (reply.status_code, reply.text) == (200, f"There is no tool named {unquote(name)!r}.")
     assert (cookie_of(reply).stage, broker.asked) == (Stage.OPEN, [])
 
 
