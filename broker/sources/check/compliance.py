@@ -10,10 +10,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Seque
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from broker.episodes import TOOL_NAME, Catalog, EpisodeFailed, Output, Task, TaskIndex, Verdict
+from broker.episodes import Catalog, EpisodeFailed, Output, Task, TaskIndex, Verdict, why_uncallable
 from broker.sources.check import script
 from broker.sources.check.script import Call
 from broker.sources.protocol import Episode, Source, SourceFull
+from broker.sources.reward import adding_up
 
 T = TypeVar("T")
 _RETRY_SECONDS = 0.1
@@ -87,16 +88,16 @@ def catalog_problem(catalog: Catalog) -> str:
     for split, tasks in TaskIndex(catalog).splits.items():
         if not split:
             return "a task has no split."
-        if [task.index for task in tasks] != list(range(len(tasks))):
-            return f'the indexes of split "{split}" do not count from 0, each once.'
+        if len({task.index for task in tasks}) < len(tasks):
+            return f'two tasks of split "{split}" have the same index.'
     return ""
 
 
 def tools_problem(episode: Episode) -> str:
     names = [tool.name for tool in episode.tools]
     for tool in episode.tools:
-        if not TOOL_NAME.fullmatch(tool.name):
-            return f"the tool name {tool.name!r} does not match {TOOL_NAME.pattern}."
+        if problem := why_uncallable(tool.name, by_gym=True):
+            return problem
         if names.count(tool.name) > 1:
             return f"two tools are named {tool.name!r}."
         if tool.parameters.get("type", "object") != "object":
@@ -111,7 +112,8 @@ def verdict_problem(verdict: Verdict) -> str:
         return "" if verdict.failure.kind and verdict.failure.reason else "a masked verdict needs a kind and a reason."
     if not all(map(math.isfinite, [verdict.reward, *verdict.components.values(), *verdict.scores.values()])):
         return f"the verdict has a number that is not finite: {verdict}"
-    if verdict.components and not math.isclose(sum(verdict.components.values()), verdict.reward, abs_tol=1e-9):
+    parts = {name: float(part) for name, part in verdict.components.items()}
+    if adding_up(parts, float(verdict.reward)) is None:
         return f"the components {dict(verdict.components)} do not add up to the reward {verdict.reward}."
     return ""
 

@@ -17,13 +17,15 @@ _EXAMPLES: dict[str, Any] = {"string": "example", "integer": 1, "number": 1, "bo
 
 
 def choose_task(catalog: Catalog, split: str = "", index: int = 0, row: bytes = b"") -> Task:
-    """The task to play, from the first split unless another is named."""
+    """The task to play, from the first split unless another is named. In a split that starts later, 0 is its first."""
     if catalog.whole_rows:
         return Task("", 0, row=row or b"{}")
     if not catalog.tasks:
         raise BrokerError("the source lists no tasks. Give its catalog some, or set whole_rows.")
     try:
-        return TaskIndex(catalog).find(Task(split or catalog.tasks[0].split, index))
+        tasks = TaskIndex(catalog)
+        first = tasks.split(split or catalog.tasks[0].split)[0]
+        return tasks.find(Task(first.split, index or max(0, first.index)))
     except EpisodeFailed as failed:
         raise BrokerError(failed.failure.reason) from None
 

@@ -22,8 +22,8 @@ async def test_a_python_source_is_compliant_and_is_left_closed(check, tmp_path):
     assert (source.open_episodes, source.closed) == (0, True)
 
 
-class Gappy(Tally):
-    open = returning(Catalog([Task("train", 0), Task("train", 2)]))
+class Twice(Tally):
+    open = returning(Catalog([Task("train", 0), Task("train", 0)]))
 
 
 class Uncancellable(Tally):
@@ -59,8 +59,9 @@ MISTAKES = compliance.the_policys_mistakes_are_answered_and_scored
 ISOLATION = compliance.episodes_do_not_share_state
 CANCELLING = compliance.a_cancelled_start_ends_and_leaves_the_source_usable
 BROKEN = [
-    (CATALOG, Gappy(), "do not count from 0"),
-    (TOOLS, tally_with(tools=[Tool("a/b")]), "does not match"),
+    (CATALOG, Twice(), "the same index"),
+    (TOOLS, tally_with(tools=[Tool("why?")]), "URL's path"),
+    (TOOLS, tally_with(tools=[Tool("verify")]), "Gym's routes"),
     (TOOLS, tally_with(tools=[ADD, ADD]), "two tools"),
     (SCORING, tally_with(score=returning(Verdict(math.nan))), "not finite"),
     (SCORING, tally_with(score=returning(Verdict(1, {"a": 0.5}))), "do not add up"),
@@ -77,6 +78,23 @@ async def test_a_broken_source_fails_with_the_cause(check, source, cause):
     with pytest.raises(NotCompliant, match=cause):
         await run_check(check, source)
     assert (source.open_episodes, source.closed) == (0, True)
+
+
+class RunsOn(Tally):
+    open = returning(Catalog([Task("train", 7, 17), Task("test", 8, 18)]))
+
+
+@pytest.mark.parametrize(
+    ("check", "source"),
+    [
+        (CATALOG, RunsOn()),
+        (TOOLS, RunsOn()),
+        (TOOLS, tally_with(tools=[Tool("math.add")])),
+        (SCORING, tally_with(score=returning(Verdict(0.7000000476837158, {"a": 0.3, "b": 0.4})))),
+    ],
+)
+async def test_ordinary_data_that_a_worker_takes_is_compliant(check, source):
+    await run_check(check, source)
 
 
 async def test_a_source_that_leaks_a_slot_when_cancelled_fails():
