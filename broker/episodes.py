@@ -126,7 +126,7 @@ class Task:
     prompt: str = ""
     system_prompt: str = ""
     toolset: str = ""
-    """Tasks that name the same toolset offer the same tools. An export plays one of them, and each that names none."""
+    """Tasks that name the same toolset offer the same tools. An export plays only one of them."""
     turns: int = 0
     """How many turns an episode has, or 0 if the source cannot know."""
     row: bytes = b""

@@ -40,8 +40,11 @@ def check_shown(offered: Names, shown: Names | None) -> None:
         raise EpisodeFailed(Kind.ENVIRONMENT_ERROR, problem)
     if shown is not None and not offered <= shown:
         missing = ", ".join(sorted(offered - shown))
-        reason = f"the episode offers tools that the row does not show the model: {missing}. Export the rows again."
-        raise EpisodeFailed(Kind.BAD_ROW, reason)
+        raise EpisodeFailed(
+            Kind.BAD_ROW,
+            f"the episode offers tools that the row does not show the model: {missing}. "
+            "Export the rows again, with --play-all if they are fresh.",
+        )
 
 
 @functools.lru_cache(maxsize=256)

@@ -68,6 +68,11 @@ class _Export:
         if toolsets.failures:
             count = len(toolsets.failures)
             yield f"Left out {count} task(s) whose rows would be masked. The first is {toolsets.first_failure()}"
+        if toolsets.assumed:
+            yield (
+                f"{toolsets.assumed} tasks were not played, and have the tools on which their split's sample agreed. "
+                "If a few may have others, pass --play-all."
+            )
         if not (options.gym or self.gym.in_checkout):
             yield "An older Gym cannot start it. `gym --version` tells yours, for --gym."
             yield f"NeMo RL has its own Gym: give its {IN_NEMO_RL} as ROOT, and the version is found."

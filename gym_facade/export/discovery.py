@@ -43,18 +43,19 @@ def discover(spec: SourceSpec, options: ExportOptions) -> Discovered:
 def _from_private_broker(spec: SourceSpec, options: ExportOptions) -> Discovered:
     settings = options.for_own_broker() | {"log_level": "warning", "journal": False}
     with private_broker(*serve_arguments(source.in_full(spec), settings)) as address:
-        return asyncio.run(_ask(Client(address, job=_JOB), ""))
+        return asyncio.run(_ask(Client(address, job=_JOB), "", options))
 
 
 async def _from_shared_broker(spec: SourceSpec, options: ExportOptions) -> Discovered:
     client = Client(options.broker, job=_JOB, credentials=options.credentials(), timeout=options.broker_timeout)
     status = await client.status()
-    return await _ask(client, source.served_as(spec, [bundle["name"] for bundle in status["bundles"]]))
+    bundle = source.served_as(spec, [bundle["name"] for bundle in status["bundles"]])
+    return await _ask(client, bundle, options)
 
 
-async def _ask(client: Client, bundle: str) -> Discovered:
+async def _ask(client: Client, bundle: str, options: ExportOptions) -> Discovered:
     bundle, catalog = await client.describe(bundle)
     async with client:
-        toolsets = await learn_toolsets(client, bundle, catalog.tasks)
+        toolsets = await learn_toolsets(client, bundle, catalog.tasks, play_all=options.play_all)
     playable = [task for task in catalog.tasks if task in toolsets]
     return Discovered(bundle, replace(catalog, tasks=playable), toolsets)

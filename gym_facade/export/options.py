@@ -48,6 +48,7 @@ class ExportOptions(DialOptions):
     job: Name = option("", "NAME", "the job of every Gym run (default: each run is a job of its own)")
     mcp: bool = option(False, "", "also serve each episode's tools over MCP")
     package: str = option("", "PATH|URL", "where Gym installs episode-broker from (default: where this copy came from)")
+    play_all: bool = option(False, "", "play every task to learn its tools, even where a toolset or a sample tells")
     force: bool = option(False, "", "overwrite files that were edited")
 
     def for_facade(self) -> dict[str, Any]:

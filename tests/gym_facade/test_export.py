@@ -20,8 +20,8 @@ from gym_facade.export.names import Names
 from gym_facade.export.options import server_name
 from gym_facade.export.package_url import package_url, recorded_url
 from gym_facade.export.project import project_files
+from gym_facade.export.sample import MAX_TURNS
 from gym_facade.export.source import block_keys
-from gym_facade.export.toolsets import MAX_TURNS
 from tests import bundles, counting
 from tests.upstreams import ROOT, free_port
 
@@ -168,6 +168,11 @@ async def test_one_task_of_each_toolset_is_played_to_its_last_turn_unscored(stac
     assert len(stack.events("end_turn")) == 2 + 2 + MAX_TURNS - 1
 
 
+async def test_play_all_plays_each_task_of_a_toolset(stack, export):
+    await export(SHAPED, "--play-all", env=shape({"toolset": "a"}, {"toolset": "a"}))
+    assert (len(stack.events("start")), len(stack.events("close"))) == (2, 2)
+
+
 async def test_a_second_export_gives_the_same_bytes_and_never_loses_an_edit_silently(stack, export, refusal, root):
     broker = f"--broker={(await stack.broker()).address}"
     await export("Counting", broker)
@@ -236,8 +241,10 @@ async def test_a_source_of_whole_rows_gets_a_server_and_no_rows(export, root):
 
 
 @pytest.mark.parametrize("tool", ["verify", "why?"])
-async def test_a_tool_that_gym_cannot_call_is_refused_by_name(refusal, tool):
-    assert f'"{tool}"' in await refusal(SHAPED, env=shape({"toolset": f"fine|{tool}"}))
+async def test_a_tool_that_gym_cannot_call_is_refused_by_name(export, root, tool):
+    output = await export(SHAPED, env=shape({"toolset": f"fine|{tool}"}), status=1)
+    assert output.splitlines()[-1].startswith(f'error: cannot find the tools of task all[0]: the tool "{tool}"')
+    assert contents(root) == {}
 
 
 async def test_bad_input_is_one_line_and_writes_nothing(refusal):

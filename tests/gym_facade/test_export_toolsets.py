@@ -1,6 +1,7 @@
 """Which tasks an export plays, and what it makes of those that fail. The broker is scripted."""
 
 import contextlib
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from broker.episodes import MAX_BODY_BYTES, MAX_TOOLS, BrokerError, Catalog, Epi
 from gym_facade.export.folder import write_folder
 from gym_facade.export.names import Names
 from gym_facade.export.rows import row_files
+from gym_facade.export.sample import SAMPLE_SIZE
 from gym_facade.export.splits import Splits
 from gym_facade.export.toolsets import MAX_FAILURES, Toolsets, learn_toolsets
 
@@ -18,12 +20,12 @@ class Scripted:
 
     def __init__(self, answer):
         self.answer = answer
-        self.played = []
+        self.played = Counter()
 
     @contextlib.asynccontextmanager
     async def play(self, bundle, split, index, task_id):
-        answer = self.answer(index, self.played.count(index))
-        self.played.append(index)
+        answer = self.answer(index, self.played[index])
+        self.played[index] += 1
 
         async def tools():
             if isinstance(answer, Kind):
@@ -61,8 +63,38 @@ async def test_a_task_whose_row_would_be_masked_is_left_out_and_named(broken, ca
     assert cause in found.first_failure()
 
 
-async def test_tasks_that_were_lost_with_a_neighbours_worker_are_played_again():
-    client = Scripted(lambda index, earlier_plays: ["fine"] if index and earlier_plays else Kind.LOST)
+async def test_a_large_split_whose_sample_agrees_costs_only_the_sample_and_a_small_one_keeps_its_own_tools():
+    tasks = [*tasks_of(250_000), Task("test", -1)]
+    client = Scripted(lambda index, _: ["held" if index < 0 else "usual"])
+    found = await learn_toolsets(client, "", tasks)
+    assert Counter(found.of(task)[0].name for task in tasks) == {"usual": 250_000, "held": 1}
+    assert (client.played.total(), found.assumed) == (SAMPLE_SIZE + 1, 250_000 - SAMPLE_SIZE)
+
+
+@pytest.mark.parametrize(
+    "is_odd",
+    [lambda index: index % 4 == 3, lambda index: 9001 <= index < 9009],
+    ids=["in step with the sample", "a short run"],
+)
+@pytest.mark.parametrize("answer", [["odd"], Kind.DEPLOY_FAILED])
+async def test_a_large_split_whose_sample_differs_or_fails_is_played_whole(is_odd, answer):
+    tasks = tasks_of(4 * SAMPLE_SIZE)
+    found = await learn_toolsets(Scripted(lambda index, _: answer if is_odd(index) else ["usual"]), "", tasks)
+    usual = [task for task in tasks if task in found and found.of(task) == [Tool("usual")]]
+    assert (usual, found.assumed) == ([task for task in tasks if not is_odd(task.index)], 0)
+
+
+@pytest.mark.parametrize("toolset", ["", "named"])
+async def test_play_all_trusts_neither_a_sample_nor_a_toolsets_name(toolset):
+    tasks = tasks_of(SAMPLE_SIZE + 1, toolset)
+    client = Scripted(lambda *_: ["usual"])
+    await learn_toolsets(client, "", tasks, play_all=True)
+    assert len(client.played) == len(tasks)
+
+
+@pytest.mark.parametrize("kind", [Kind.LOST, Kind.DEPLOY_FAILED])
+async def test_a_task_is_left_out_only_if_it_fails_twice(kind):
+    client = Scripted(lambda index, earlier_plays: ["fine"] if index and earlier_plays else kind)
     found = await learn_toolsets(client, "", tasks_of(4))
     assert [task.index for task in found.failures] == [0]
 
@@ -85,7 +117,7 @@ async def test_a_large_bundle_that_cannot_be_played_is_refused_early():
     client = Scripted(lambda *_: Kind.DEPLOY_FAILED)
     with pytest.raises(BrokerError, match="it broke"):
         await learn_toolsets(client, "", tasks_of(10 * MAX_FAILURES))
-    assert len(client.played) < 2 * MAX_FAILURES
+    assert client.played.total() < 2 * MAX_FAILURES
 
 
 def test_a_row_too_large_to_seed_is_refused_before_anything_is_written(tmp_path):
