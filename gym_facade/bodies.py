@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from broker.wire import exact_json
+
 _LONGEST_NUMBER = 300
 
 
@@ -42,8 +44,8 @@ def read_object(body: bytes) -> Body:
 
 def dumps(value: object, option: int | None = None) -> bytes:
     try:
-        return orjson.dumps(value, option=option)
-    except orjson.JSONEncodeError:
+        return orjson.dumps(value, option=option) if option else exact_json.dumps(value)
+    except (orjson.JSONEncodeError, ValueError):
         raise _too_deep() from None
 
 

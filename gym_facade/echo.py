@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 import orjson
 
 from broker.episodes import MAX_REASON_LENGTH, Failure, Verdict
+from broker.wire import exact_json
 from gym_facade.bodies import Body, dumps
 from gym_facade.rows import PARAMS, Fields
 
@@ -65,7 +66,7 @@ class Echo:
         self._add_scores(added, {**dict.fromkeys(absent_scores), **verdict.scores})
         if self._names.isdisjoint(added):
             return b",".join((memoryview(self._json)[:-1], memoryview(dumps(added))[1:]))
-        return dumps(orjson.loads(self._json) | added)
+        return dumps(exact_json.loads(self._json) | added)
 
     def _add_scores(self, added: Fields, scores: Mapping[str, float | None]) -> None:
         taken = self._names | added.keys()
@@ -107,4 +108,4 @@ def _reason(failure: Failure, suffix: str) -> str:
 
 
 def _without_verdict(request: bytes) -> bytes:
-    return dumps({name: value for name, value in orjson.loads(request).items() if name not in _VERDICT_FIELDS})
+    return dumps({name: value for name, value in exact_json.loads(request).items() if name not in _VERDICT_FIELDS})

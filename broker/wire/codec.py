@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import orjson
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
@@ -145,7 +144,7 @@ def encode_tools(tools: Sequence[Tool]) -> bytes:
 
 
 def decode_tools(tools: bytes) -> list[Tool]:
-    return [Tool(**tool) for tool in orjson.loads(tools)]
+    return [Tool(**tool) for tool in exact_json.loads(tools)]
 
 
 def call_hash(tool: str, arguments: bytes) -> int:

@@ -11,14 +11,17 @@ import orjson
 from broker.values import as_finite, as_name, is_missing, native, valid
 
 _SAFE_DIGITS = 18
-_DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
-_LONG_RUN = b"0" * (_SAFE_DIGITS + 1)
+_BEFORE_A_NUMBER = b"[,:-\t\r\n"
+_SHAPES = bytes.maketrans(b"123456789" + _BEFORE_A_NUMBER, b"0" * 9 + b" " * len(_BEFORE_A_NUMBER))
+_LONG_INTEGER = b" " + b"0" * (_SAFE_DIGITS + 1)
+"""Its shape. A long fraction, as in any list of logprobs, has another."""
 _EXCESS_DIGITS = re.compile(rb"(\d{%d})\d+" % _SAFE_DIGITS)
 
 
 def loads(text: bytes) -> Any:
     """Raises `ValueError`."""
-    if _LONG_RUN not in text.translate(_DIGITS_TO_ZEROS):
+    shape = text.translate(_SHAPES)
+    if _LONG_INTEGER not in shape and not shape.startswith(_LONG_INTEGER[1:]):
         return orjson.loads(text)
     orjson.loads(_EXCESS_DIGITS.sub(rb"\1", text))  # refuses NaN and lone surrogates, which `json` lets through
     try:

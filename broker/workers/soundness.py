@@ -10,6 +10,8 @@ import json
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
+import orjson
+
 from broker.episodes import MAX_OUTPUT_BYTES, MIB, BrokerError, Catalog, EpisodeFailed, Kind, Task, Tool, Verdict
 from broker.sources.reward import adding_up
 from broker.values import as_finite, as_name, is_missing, valid
@@ -157,12 +159,14 @@ def _json_object(extra: object) -> bytes:
     if not extra:
         return b""
     with contextlib.suppress(ValueError):
-        if isinstance(extra, bytes) and isinstance(exact_json.loads(extra), dict):
+        if isinstance(extra, bytes) and isinstance(orjson.loads(extra), dict):
             return extra
     try:
         fields = json.loads(extra) if isinstance(extra, bytes | str) else extra
         if isinstance(fields, Mapping):
-            return exact_json.dumps(fields)
+            written = exact_json.dumps(fields)
+            orjson.loads(written)  # Gym's parser, which refuses an integer too large for a float
+            return written
     except ValueError as error:
         raise ValueError(f"the verdict's extra is not JSON: {error}.") from None
     raise ValueError(f"the verdict's extra is {extra!r:.100}. Give a JSON object.")

@@ -1,5 +1,7 @@
 """The fields of a verify reply."""
 
+import json
+
 import orjson
 import pytest
 from nemo_gym.rollout_collection import _episode_record
@@ -27,6 +29,13 @@ def test_each_score_is_a_top_level_number_and_stays_under_scores():
     scores = {"value": 0.5, "report": 1.0}
     reply = reply_to(Verdict(0.5, scores=scores))
     assert (reply["value"], reply["report"], reply["scores"]) == (0.5, 1.0, scores)
+
+
+@pytest.mark.parametrize("fields", [{}, {"reward": 0}, {"instance_config": {}}, {"judge": "the row's"}])
+def test_a_rows_integer_past_64_bits_is_echoed_whole(fields):
+    body = read_object(json.dumps(REQUEST | fields | {"answer": 2**100 + 1}).encode())
+    reply = Echo(body, typed=False).with_verdict(Verdict(1.0, extra=b'{"judge": 1}'), "e")
+    assert json.loads(reply)["answer"] == 2**100 + 1
 
 
 CLASHES = ["index", "note", "scores", "instance_config", "error", "agent_ref", "_ng_failure_class", "ng_perf", ""]

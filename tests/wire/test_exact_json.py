@@ -16,6 +16,12 @@ def test_an_integer_of_any_size_is_read_and_written_whole(number):
     assert json.loads(exact_json.dumps(read)) == arguments
 
 
+@pytest.mark.parametrize("place", ["%s", "-%s", "[%s]", "[0,%s]", '{"n":%s}', "[\t%s]", "[\n%s]", "[\r%s]", "[ %s]"])
+def test_a_long_integer_is_noticed_wherever_it_stands(place):
+    text = place % LONG
+    assert exact_json.loads(text.encode()) == json.loads(text)
+
+
 @pytest.mark.parametrize(
     "value",
     ["NaN", '"\\ud800"', "1e999", "9" * 400 + ".0", "9" * 5000, "0" + LONG, "[" * 5000 + "]" * 5000],

@@ -174,6 +174,11 @@ def test_a_schema_may_hold_what_data_libraries_give():
     assert tool.parameters == {"type": "object", "properties": {"n": meant}}
 
 
+def test_an_integer_past_64_bits_stays_whole_in_a_schema():
+    schema = {"type": "object", "properties": {"n": {"maximum": 2**100 + 1}}}
+    assert offered(Tool("pick", "", schema))[0].parameters == schema
+
+
 @pytest.mark.parametrize(
     ("tools", "cause"),
     [
@@ -230,6 +235,8 @@ def test_components_summed_in_float32_add_up_to_the_reward_which_stays_as_it_was
         (Verdict(1.0, [1.0]), "components are"),
         (Verdict(1.0, extra=b"[1]"), "extra is"),
         (Verdict(1.0, extra=b"{"), "extra is not JSON"),
+        (Verdict(1.0, extra={"n": 10**400}), "extra is not JSON"),
+        (Verdict(1.0, extra=b'{"n": %d}' % 10**400), "extra is not JSON"),
         (1.0, "Return a broker.episodes.Verdict"),
     ],
 )

@@ -56,7 +56,7 @@ class GymEpisode(Episode):
         return episode
 
     async def call(self, tool: str, arguments: bytes) -> Output:
-        if why_uncallable(tool, by_gym=True):
+        if why_uncallable(tool, by_gym=not self._mcp):
             return Output.unknown_tool(tool)
         if self._mcp:
             result = await self._rpc("tools/call", {"name": tool, "arguments": parse_arguments(arguments)})

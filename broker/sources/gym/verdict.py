@@ -1,11 +1,11 @@
 """A Gym server's verify reply as a verdict. Only the server masks, unless it gave no usable reward."""
 
-import math
 from typing import Any
 
 import orjson
 
 from broker.episodes import Failure, Kind, Verdict
+from broker.sources.reward import adding_up
 
 _ABSENT = object()
 # On a masked verdict these are the facade's to write.
@@ -51,4 +51,4 @@ def _components(given: object, reward: float) -> dict[str, float]:
     if not isinstance(given, dict) or not all(isinstance(part, int | float) for part in given.values()):
         return {}
     parts = {name: float(part) for name, part in given.items()}
-    return parts if math.isclose(sum(parts.values()), reward, abs_tol=1e-9) else {}
+    return adding_up(parts, reward) or {}

@@ -121,6 +121,14 @@ async def test_a_tool_is_called_at_the_path_that_gym_would_call(server, source, 
     assert (await (await source.start(LEGACY)).call(name, b"{}")).text == "found"
 
 
+async def test_over_mcp_a_tool_may_have_a_routes_name(server, source):
+    result = {"tools": [{"name": "verify", "inputSchema": {}}], "content": [{"type": "text", "text": "checked"}]}
+    server.answers("/seed_session", body=orjson.dumps({"mcp": {"url_path": "/mcp", "headers": {"token": "t"}}}))
+    server.answers("/mcp", body=orjson.dumps({"result": result}))
+    assert (await (await source.start(LEGACY)).call("verify", b"{}")).text == "checked"
+    assert server.bodies("/verify") == []
+
+
 async def test_a_redirect_is_not_followed(server, source):
     server.answers("/tool", status=307, headers={"Location": "/verify"})
     assert (await (await source.start(LEGACY)).call("tool", b"{}")).status == 307

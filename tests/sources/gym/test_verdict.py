@@ -1,3 +1,4 @@
+import numpy as np
 import orjson
 import pytest
 
@@ -21,6 +22,13 @@ def test_components_that_do_not_add_up_stay_as_the_server_sent_them():
     assert verdict_of(reward=1.5, reward_components=parts).components == parts
     verdict = verdict_of(reward=0.75, reward_components=parts)
     assert (verdict.components, orjson.loads(verdict.extra)) == ({}, {"reward_components": parts})
+
+
+def test_components_that_the_server_summed_in_float32_add_up_to_its_reward():
+    parts = np.array([0.1, 0.2, 0.4], dtype="float32")
+    verdict = verdict_of(reward=parts.sum().item(), reward_components=dict(zip("abc", parts.tolist(), strict=True)))
+    assert verdict.reward == parts.sum().item()
+    assert sum(verdict.components.values()) == pytest.approx(verdict.reward, abs=1e-12)
 
 
 @pytest.mark.parametrize("mask", [{"mask_sample": True}, {"instance_config": {"mask_sample": True}}])
