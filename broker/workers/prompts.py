@@ -14,6 +14,8 @@ _TEXT_PARTS = (None, "text", "input_text")
 
 def read_prompts(prompt: object, system_prompt: object) -> tuple[str, str]:
     """The two as text. Raises `ValueError`, which names the field."""
+    if type(prompt) is type(system_prompt) is str:  # the usual case, in a catalog that may be large
+        return prompt, system_prompt
     system = [] if is_missing(native(system_prompt)) else [_system_text(system_prompt)]
     items = _items(prompt)
     roles = [_field(item, "role") for item in items]
