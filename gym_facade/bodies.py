@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from broker.wire import exact_json
+from broker import exact_json
 
 _LONGEST_NUMBER = 300
 

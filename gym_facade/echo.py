@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping
 
 import orjson
 
+from broker import exact_json
 from broker.episodes import MAX_REASON_LENGTH, Failure, Verdict
-from broker.wire import exact_json
 from gym_facade.bodies import Body, dumps
 from gym_facade.rows import PARAMS, Fields
 

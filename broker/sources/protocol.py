@@ -8,8 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from broker import exact_json
 from broker.episodes import Answer, Catalog, Output, Task, Tool, Verdict
-from broker.wire import exact_json
 
 
 class SourceFull(Exception):

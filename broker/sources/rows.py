@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from broker import exact_json
 from broker.episodes import EpisodeFailed, Kind, Tool, tools_in
-from broker.wire import exact_json
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,11 +7,11 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
+from broker import exact_json
 from broker.episodes import MAX_REASON_LENGTH, Attempt, Catalog, Failure, Output, Task, Tool, Verdict
 from broker.values import as_name, native
 from broker.values import valid as valid
 from broker.wire import broker_pb2 as pb
-from broker.wire import exact_json
 
 SIGNAL = pb.Signal()
 

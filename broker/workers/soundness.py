@@ -12,10 +12,11 @@ from typing import Any
 
 import orjson
 
+from broker import exact_json
 from broker.episodes import MAX_OUTPUT_BYTES, MIB, BrokerError, Catalog, EpisodeFailed, Kind, Task, Tool, Verdict
 from broker.sources.reward import adding_up
 from broker.values import as_finite, as_name, is_missing, valid
-from broker.wire import codec, exact_json
+from broker.wire import codec
 from broker.workers.tasks import sound_task
 
 

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from broker.client import Client
 from broker.episodes import END_TURN, MAX_TOOLS, BrokerError, EpisodeFailed, Failure, Kind, Task, Tool, why_uncallable
-from broker.wire import codec
 from gym_facade.export.sample import MAX_TURNS, Group, groups_of
 
 MAX_FAILURES = 1000
@@ -27,8 +26,8 @@ class Toolsets:
         self.assumed = 0
         """How many tasks were given the tools of a sample."""
         self._tools: dict[tuple[str, int], Sequence[Tool]] = {}
-        self._distinct: dict[bytes, Sequence[Tool]] = {}
-        """By their JSON, so that many tasks share one list."""
+        self._distinct: dict[str, Sequence[Tool]] = {}
+        """By their text, so that many tasks share one list."""
 
     def __contains__(self, task: Task) -> bool:
         return _key(task) in self._tools
@@ -38,7 +37,7 @@ class Toolsets:
         return self._tools[_key(task)]
 
     def add(self, task: Task, tools: Sequence[Tool]) -> None:
-        self._tools[_key(task)] = self._distinct.setdefault(codec.encode_tools(tools), tools)
+        self._tools[_key(task)] = self._distinct.setdefault(repr(tools), tools)
 
     def agree(self, tasks: Sequence[Task]) -> bool:
         """Whether all were played, and offered the same tools."""

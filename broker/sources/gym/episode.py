@@ -10,6 +10,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Any, Self
 
+from broker import exact_json
 from broker.episodes import (
     MAX_BODY_BYTES,
     MAX_OUTPUT_BYTES,
@@ -27,7 +28,6 @@ from broker.sources.gym.verdict import read_verdict
 from broker.sources.protocol import BadArguments, Episode, SourceFull, parse_arguments
 from broker.sources.rows import Row
 from broker.sources.upstream import RELEASE_SECONDS, Reply
-from broker.wire import exact_json
 
 log = logging.getLogger(__name__)
 

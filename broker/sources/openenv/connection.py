@@ -12,11 +12,11 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.frames import CloseCode
 
+from broker import exact_json
 from broker.episodes import MAX_ARGUMENT_BYTES, MAX_BODY_BYTES, MIB, EpisodeFailed, Kind, Output, Tool
 from broker.sources.content import output_from_blocks
 from broker.sources.protocol import BadArguments, SourceFull
 from broker.sources.upstream import RELEASE_SECONDS, Upstream
-from broker.wire import exact_json
 
 _TOOL_FAILURES = {"transport_error": Kind.ENVIRONMENT_ERROR, "timeout": Kind.CALL_TIMEOUT}
 _LIST_TOOLS = b'{"type":"step","data":{"type":"list_tools"}}'

@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 import orjson
 
+from broker import exact_json
 from broker.episodes import BrokerError, Catalog, EpisodeFailed, Kind, Task
 from broker.sources.openenv.bundle import BundleEpisode
 from broker.sources.openenv.connection import OpenEnvConnection
@@ -20,7 +21,6 @@ from broker.sources.reward import Reward
 from broker.sources.rows import Row
 from broker.sources.upstream import Upstream
 from broker.values import as_name
-from broker.wire import exact_json
 
 log = logging.getLogger(__name__)
 

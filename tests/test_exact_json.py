@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from broker import exact_json
 from broker.sources import BadArguments, parse_arguments
-from broker.wire import exact_json
 
 LONG = "9" * 30
 
