@@ -13,6 +13,8 @@ from gym_facade.export.toolsets import Toolsets, learn_toolsets
 from gym_facade.own_broker import serve_arguments
 
 _JOB = "export"
+_OUTAGE_TIMEOUT = 2
+"""Short, since a person waits to hear of a broken source."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def discover(spec: SourceSpec, options: ExportOptions) -> Discovered:
 
 
 def _from_private_broker(spec: SourceSpec, options: ExportOptions) -> Discovered:
-    settings = options.for_own_broker() | {"log_level": "warning", "journal": False}
+    settings = options.for_own_broker() | {"log_level": "warning", "journal": False, "outage_timeout": _OUTAGE_TIMEOUT}
     with private_broker(*serve_arguments(source.in_full(spec), settings)) as address:
         return asyncio.run(_ask(Client(address, job=_JOB), "", options))
 
