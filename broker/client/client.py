@@ -5,13 +5,15 @@ import contextlib
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import grpc
 
 from broker.client.episode import Episode, Habits
 from broker.client.link import BROKER_TIMEOUT, Link
-from broker.episodes import DEFAULT_ADDRESS, DEFAULT_JOB, Catalog, EpisodeFailed, Task
+from broker.episodes import DEFAULT_ADDRESS, DEFAULT_JOB, BrokerError, Catalog, EpisodeFailed, Task
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 from broker.wire.broker_pb2_grpc import BrokerServiceStub
@@ -88,8 +90,18 @@ class Client:
 
     async def describe(self, bundle: str = "") -> tuple[str, Catalog]:
         """The bundle's name and catalog."""
-        reply = await self._unary("Describe", pb.DescribeRequest(bundle=bundle), self._timeout)
-        return reply.bundle, codec.decode_catalog(reply.catalog)
+        async with self._stub() as stub:
+            describe = partial(stub.Describe, metadata=self._credentials.metadata, timeout=self._timeout)
+            first = await describe(pb.DescribeRequest(bundle=bundle, start=0))
+            catalog = codec.decode_catalog(first.catalog)
+            tasks = list(catalog.tasks)
+            reply = first
+            while reply.more:
+                reply = await describe(pb.DescribeRequest(bundle=first.bundle, start=len(tasks)))
+                if reply.catalog_digest != first.catalog_digest:
+                    raise BrokerError(f'the tasks of bundle "{first.bundle}" changed while they were read. Try again.')
+                tasks.extend(map(codec.decode_task, reply.catalog.tasks))
+        return first.bundle, replace(catalog, tasks=tuple(tasks))
 
     async def status(self) -> dict[str, Any]:
         """What `episode-broker status --json` prints."""

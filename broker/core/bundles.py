@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import math
+import weakref
 from collections.abc import Iterable
+from dataclasses import replace
 
 from broker.core.results import Results
 from broker.episodes import MAX_NAME_LENGTH, BrokerError, TaskIndex, choose_bundle
@@ -13,6 +15,7 @@ from broker.settings import DEFAULT_SLOTS, BundleTable
 from broker.sources.reward import Reward
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
+from broker.wire.pages import Gathered
 
 MAX_COMPONENTS = 64
 
@@ -26,12 +29,14 @@ class Served:
         self.results = Results()
         self.index: TaskIndex | None = None
         """None until the first worker is ready."""
+        self.catalog_digest = ""
         self.components: list[str] = []
         """The names of its rewards' components, from `--reward`, the catalog and the verdicts so far."""
         self.retiring = False
         self._pool = pool
         self._digest = digest
-        self._catalog_digest = ""
+        self._gathering = weakref.WeakValueDictionary[str, Gathered]()
+        """By catalog digest, so that workers that start together fill one copy. It goes when they do."""
         with contextlib.suppress(BrokerError):  # not every source reads it so, and one that does says what is wrong
             reward = Reward.parse(table.reward)
             self.learn_components(reward.weights if reward.weighted else ())
@@ -57,16 +62,25 @@ class Served:
         """It takes no new episodes, and goes when its own have ended."""
         self.retiring = True
 
-    def accept_copy(self, ready: pb.Ready) -> TaskIndex | None:
+    def gather(self, page: pb.Page) -> Gathered | None:
+        """The tasks so far of the page's catalog, unless the bundle has its tasks."""
+        if self.index is not None:
+            return None
+        gathered = self._gathering.setdefault(page.catalog_digest, Gathered())
+        gathered.add(page.start, page.tasks)
+        return gathered
+
+    def accept_copy(self, ready: pb.Ready, gathered: Gathered | None) -> TaskIndex | None:
         """The bundle's tasks, unless this worker's copy differs from ours. The first worker's catalog becomes ours."""
         if self._digest not in ("", ready.digest):
             return None
         if self.index is None:
-            self.index = TaskIndex(codec.decode_catalog(ready.catalog))
+            catalog = codec.decode_catalog(ready.catalog)
+            self.index = TaskIndex(replace(catalog, tasks=tuple(gathered.tasks)) if gathered else catalog)
             self._digest = ready.digest
-            self._catalog_digest = ready.catalog_digest
+            self.catalog_digest = ready.catalog_digest
             self.learn_components(self.index.catalog.components)
-        return self.index if ready.catalog_digest == self._catalog_digest else None
+        return self.index if ready.catalog_digest == self.catalog_digest else None
 
     def learn_components(self, names: Iterable[str]) -> None:
         for name in names:

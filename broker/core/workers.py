@@ -15,6 +15,7 @@ from broker.core.reports import SlotReports
 from broker.episodes import Failure, Kind
 from broker.pool.state import PooledWorker
 from broker.wire import broker_pb2 as pb
+from broker.wire.pages import Gathered
 from broker.wire.stream import heartbeat_for
 from broker.workers.launcher import Health
 
@@ -40,6 +41,8 @@ class Member:
     """Just started by a launcher of ours, so that its failure to get ready is the bundle's."""
     was_ready: bool = False
     leaving: bool = False
+    gathered: Gathered | None = None
+    """The tasks that it has sent ahead of its `ready`."""
 
 
 class BundleWorkers:
@@ -106,6 +109,7 @@ class BundleWorkers:
             fenced=[slot for slot in join.held if slot not in member.worker.held],
             wants_catalog=self.served.index is None,
             open_timeout=open_timeout,
+            takes_pages=True,
         )
         self._loop.outbox.send_last(port, pb.Command(welcome=welcome))  # fencing is a teardown like any other
         return member
@@ -116,6 +120,8 @@ class BundleWorkers:
         kind = report.WhichOneof("kind") or ""
         if slot := member.worker.held.get(report.slot):
             self._reports.receive(slot, report, kind)
+        elif kind == "page":
+            member.gathered = self.served.gather(report.page)
         elif kind == "ready":
             self._ready(member, port, report.ready)
         elif kind == "leave":
@@ -125,7 +131,8 @@ class BundleWorkers:
 
     def _ready(self, member: Member, port: WorkerPort, ready: pb.Ready) -> None:
         worker = member.worker
-        index = self.served.accept_copy(ready)
+        index = self.served.accept_copy(ready, member.gathered)
+        member.gathered = None
         if index is None:
             copy = f'the copy of bundle "{self.served.name}" on worker {worker.id} ({worker.host})'
             fix = "Copy the bundle again, or restart the broker if it has changed."

@@ -11,11 +11,11 @@ from typing import Any
 import grpc
 
 from broker.core.client_stream import ClientStream
-from broker.episodes import MAX_REASON_LENGTH, BrokerError, EpisodeFailed
+from broker.episodes import MAX_BODY_BYTES, MAX_REASON_LENGTH, MIB, BrokerError, EpisodeFailed
 from broker.journal.store import Store
 from broker.service.broker import Broker
 from broker.wire import broker_pb2 as pb
-from broker.wire import codec
+from broker.wire import codec, pages
 from broker.wire.stream import MAX_HEARTBEAT, Stream
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -75,7 +75,19 @@ class Rpcs:
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         async with _explained(context):
             served, index = self._core.tasks_of(request.bundle)
-            return pb.DescribeResponse(bundle=served.name, catalog=codec.encode_catalog(index.catalog))
+            reply = pb.DescribeResponse(bundle=served.name, catalog_digest=served.catalog_digest)
+            tasks = index.catalog.tasks
+            if request.HasField("start"):
+                page = pages.page_at(tasks, request.start)
+                reply.catalog.CopyFrom(pages.encode_without_tasks(index.catalog))
+                reply.catalog.tasks.extend(page)
+                reply.more = request.start + len(page) < len(tasks)
+            elif not await pages.encode_whole(index.catalog, reply.catalog):
+                raise BrokerError(
+                    f'the tasks of bundle "{served.name}" take over {MAX_BODY_BYTES // MIB} MiB, '
+                    "so they must be asked for in pages. Upgrade this client."
+                )
+            return reply
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         return self._broker.status()

@@ -114,17 +114,43 @@ class Signal(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Flow(_message.Message):
+    __slots__ = ("pieces", "mark", "receipt", "lag")
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    LAG_FIELD_NUMBER: _ClassVar[int]
+    pieces: _containers.RepeatedCompositeFieldContainer[Piece]
+    mark: int
+    receipt: int
+    lag: float
+    def __init__(self, pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., mark: _Optional[int] = ..., receipt: _Optional[int] = ..., lag: _Optional[float] = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ("track", "data", "last")
+    TRACK_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    track: int
+    data: bytes
+    last: bool
+    def __init__(self, track: _Optional[int] = ..., data: _Optional[bytes] = ..., last: bool = ...) -> None: ...
+
 class PlayRequest(_message.Message):
-    __slots__ = ("frames",)
+    __slots__ = ("frames", "flow")
     FRAMES_FIELD_NUMBER: _ClassVar[int]
+    FLOW_FIELD_NUMBER: _ClassVar[int]
     frames: _containers.RepeatedCompositeFieldContainer[Request]
-    def __init__(self, frames: _Optional[_Iterable[_Union[Request, _Mapping]]] = ...) -> None: ...
+    flow: Flow
+    def __init__(self, frames: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., flow: _Optional[_Union[Flow, _Mapping]] = ...) -> None: ...
 
 class PlayResponse(_message.Message):
-    __slots__ = ("frames",)
+    __slots__ = ("frames", "flow")
     FRAMES_FIELD_NUMBER: _ClassVar[int]
+    FLOW_FIELD_NUMBER: _ClassVar[int]
     frames: _containers.RepeatedCompositeFieldContainer[Reply]
-    def __init__(self, frames: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ...) -> None: ...
+    flow: Flow
+    def __init__(self, frames: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., flow: _Optional[_Union[Flow, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("id", "episode", "hello", "seed", "call", "verify", "close", "list_tools", "abandon", "whole", "by_model")
@@ -153,16 +179,18 @@ class Request(_message.Message):
     def __init__(self, id: _Optional[int] = ..., episode: _Optional[str] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., seed: _Optional[_Union[Seed, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Failure, _Mapping]] = ..., list_tools: _Optional[_Union[Signal, _Mapping]] = ..., abandon: _Optional[_Union[Abandon, _Mapping]] = ..., whole: bool = ..., by_model: bool = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("client", "max_held", "heartbeat", "stream")
+    __slots__ = ("client", "max_held", "heartbeat", "stream", "max_waiting")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     MAX_HELD_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
+    MAX_WAITING_FIELD_NUMBER: _ClassVar[int]
     client: str
     max_held: int
     heartbeat: float
     stream: int
-    def __init__(self, client: _Optional[str] = ..., max_held: _Optional[int] = ..., heartbeat: _Optional[float] = ..., stream: _Optional[int] = ...) -> None: ...
+    max_waiting: int
+    def __init__(self, client: _Optional[str] = ..., max_held: _Optional[int] = ..., heartbeat: _Optional[float] = ..., stream: _Optional[int] = ..., max_waiting: _Optional[int] = ...) -> None: ...
 
 class Seed(_message.Message):
     __slots__ = ("bundle", "job", "task", "shown", "keyed", "resends", "attempt")
@@ -257,16 +285,20 @@ class Reply(_message.Message):
     def __init__(self, id: _Optional[int] = ..., step: _Optional[int] = ..., done: _Optional[_Union[Signal, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., tools: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, str]] = ..., whole: bool = ..., components: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WorkRequest(_message.Message):
-    __slots__ = ("frames",)
+    __slots__ = ("frames", "flow")
     FRAMES_FIELD_NUMBER: _ClassVar[int]
+    FLOW_FIELD_NUMBER: _ClassVar[int]
     frames: _containers.RepeatedCompositeFieldContainer[Report]
-    def __init__(self, frames: _Optional[_Iterable[_Union[Report, _Mapping]]] = ...) -> None: ...
+    flow: Flow
+    def __init__(self, frames: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., flow: _Optional[_Union[Flow, _Mapping]] = ...) -> None: ...
 
 class WorkResponse(_message.Message):
-    __slots__ = ("frames",)
+    __slots__ = ("frames", "flow")
     FRAMES_FIELD_NUMBER: _ClassVar[int]
+    FLOW_FIELD_NUMBER: _ClassVar[int]
     frames: _containers.RepeatedCompositeFieldContainer[Command]
-    def __init__(self, frames: _Optional[_Iterable[_Union[Command, _Mapping]]] = ...) -> None: ...
+    flow: Flow
+    def __init__(self, frames: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., flow: _Optional[_Union[Flow, _Mapping]] = ...) -> None: ...
 
 class Command(_message.Message):
     __slots__ = ("slot", "welcome", "start", "step", "score", "close", "dismiss")
@@ -299,7 +331,7 @@ class Step(_message.Message):
     def __init__(self, number: _Optional[int] = ..., client: _Optional[str] = ..., request: _Optional[int] = ..., call: _Optional[_Union[Call, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("bundle", "source", "sandbox", "reward", "heartbeat", "fenced", "wants_catalog", "open_timeout")
+    __slots__ = ("bundle", "source", "sandbox", "reward", "heartbeat", "fenced", "wants_catalog", "open_timeout", "takes_pages")
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
@@ -308,6 +340,7 @@ class Welcome(_message.Message):
     FENCED_FIELD_NUMBER: _ClassVar[int]
     WANTS_CATALOG_FIELD_NUMBER: _ClassVar[int]
     OPEN_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    TAKES_PAGES_FIELD_NUMBER: _ClassVar[int]
     bundle: str
     source: str
     sandbox: str
@@ -316,10 +349,11 @@ class Welcome(_message.Message):
     fenced: _containers.RepeatedScalarFieldContainer[int]
     wants_catalog: bool
     open_timeout: float
-    def __init__(self, bundle: _Optional[str] = ..., source: _Optional[str] = ..., sandbox: _Optional[str] = ..., reward: _Optional[str] = ..., heartbeat: _Optional[float] = ..., fenced: _Optional[_Iterable[int]] = ..., wants_catalog: bool = ..., open_timeout: _Optional[float] = ...) -> None: ...
+    takes_pages: bool
+    def __init__(self, bundle: _Optional[str] = ..., source: _Optional[str] = ..., sandbox: _Optional[str] = ..., reward: _Optional[str] = ..., heartbeat: _Optional[float] = ..., fenced: _Optional[_Iterable[int]] = ..., wants_catalog: bool = ..., open_timeout: _Optional[float] = ..., takes_pages: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("slot", "step", "tools", "join", "ready", "broken", "leave", "started", "full", "output", "verdict", "failure", "closed")
+    __slots__ = ("slot", "step", "tools", "join", "ready", "broken", "leave", "started", "full", "output", "verdict", "failure", "closed", "page")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOOLS_FIELD_NUMBER: _ClassVar[int]
@@ -333,6 +367,7 @@ class Report(_message.Message):
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     CLOSED_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
     slot: int
     step: int
     tools: bytes
@@ -346,7 +381,8 @@ class Report(_message.Message):
     verdict: Verdict
     failure: Failure
     closed: Signal
-    def __init__(self, slot: _Optional[int] = ..., step: _Optional[int] = ..., tools: _Optional[bytes] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., broken: _Optional[str] = ..., leave: _Optional[_Union[Signal, _Mapping]] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., full: _Optional[_Union[Signal, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., closed: _Optional[_Union[Signal, _Mapping]] = ...) -> None: ...
+    page: Page
+    def __init__(self, slot: _Optional[int] = ..., step: _Optional[int] = ..., tools: _Optional[bytes] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., broken: _Optional[str] = ..., leave: _Optional[_Union[Signal, _Mapping]] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., full: _Optional[_Union[Signal, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., closed: _Optional[_Union[Signal, _Mapping]] = ..., page: _Optional[_Union[Page, _Mapping]] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("worker", "bundle", "host", "pid", "slots", "held")
@@ -363,6 +399,16 @@ class Join(_message.Message):
     slots: int
     held: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, worker: _Optional[str] = ..., bundle: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., slots: _Optional[int] = ..., held: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Page(_message.Message):
+    __slots__ = ("catalog_digest", "start", "tasks")
+    CATALOG_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    catalog_digest: str
+    start: int
+    tasks: _containers.RepeatedCompositeFieldContainer[Task]
+    def __init__(self, catalog_digest: _Optional[str] = ..., start: _Optional[int] = ..., tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ...) -> None: ...
 
 class Ready(_message.Message):
     __slots__ = ("digest", "catalog_digest", "catalog", "cores")
@@ -383,18 +429,24 @@ class Started(_message.Message):
     def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("bundle",)
+    __slots__ = ("bundle", "start")
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
     bundle: str
-    def __init__(self, bundle: _Optional[str] = ...) -> None: ...
+    start: int
+    def __init__(self, bundle: _Optional[str] = ..., start: _Optional[int] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("bundle", "catalog")
+    __slots__ = ("bundle", "catalog", "more", "catalog_digest")
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     CATALOG_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    CATALOG_DIGEST_FIELD_NUMBER: _ClassVar[int]
     bundle: str
     catalog: Catalog
-    def __init__(self, bundle: _Optional[str] = ..., catalog: _Optional[_Union[Catalog, _Mapping]] = ...) -> None: ...
+    more: bool
+    catalog_digest: str
+    def __init__(self, bundle: _Optional[str] = ..., catalog: _Optional[_Union[Catalog, _Mapping]] = ..., more: bool = ..., catalog_digest: _Optional[str] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ()

@@ -2,26 +2,38 @@
 
 A single writer sends whatever is ready at once, so batches grow by themselves under load. The reader never stops
 reading. Heartbeats come from the event loop, so they find a frozen process as well as a dead link.
+
+A small frame goes into the next batch. A larger one waits in the `Backlog`, and leaves in pieces as the `Window`
+allows. So on a slow link the peer keeps hearing from us, and small frames of other lanes pass it. A peer that knows
+nothing of pieces is sent every frame whole and in order. Its first batch tells which it is, and until then only the
+frame that opens the stream leaves.
 """
 
 import asyncio
+import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
 
 from broker.episodes import MAX_BODY_BYTES, MIB
+from broker.wire import broker_pb2 as pb
+from broker.wire.lag import Lag
+from broker.wire.lanes import Lane, Lanes, ReplyLanes, RequestLanes, SlotLanes
+from broker.wire.pieces import Assembly, Backlog
+from broker.wire.window import Window
 
-BATCH_BYTES = MIB
 MAX_MESSAGE_BYTES = MAX_BODY_BYTES + 16 * MIB
 MAX_HEARTBEAT = 2.0
 PATIENCE = 5
 """Heartbeats that a peer may miss, unless it is known to block."""
 
 _CROWD = 4
-_FRAME_OVERHEAD = 128
+_SMALL_BYTES = 1024
+_BATCH_BYTES = 64 * 1024
+"""Of whole frames."""
 
 Frame = TypeVar("Frame", bound=Message)
 
@@ -31,6 +43,20 @@ class Break(NamedTuple):
 
     reason: str
     code: grpc.StatusCode | None = None
+
+
+class _End(NamedTuple):
+    incoming: type[Message]
+    lanes: type[Lanes]
+
+
+_ENDS: dict[Callable[[], Any], _End] = {
+    pb.PlayRequest: _End(pb.Reply, RequestLanes),
+    pb.PlayResponse: _End(pb.Request, ReplyLanes),
+    pb.WorkRequest: _End(pb.Command, SlotLanes),
+    pb.WorkResponse: _End(pb.Report, SlotLanes),
+}
+"""By the kind of batch that it sends."""
 
 
 class Duplex(Protocol):
@@ -54,12 +80,24 @@ class Stream(Generic[Frame]):
         """Heartbeats since the peer was heard. Counted, not timed, so that our own pause is not held against it."""
         self._duplex = duplex
         self._batch = batch
+        self._incoming = _ENDS[batch].incoming
+        self._lanes = _ENDS[batch].lanes()
         self._pause = pause
         self._unsent: deque[Any] = deque()
         self._last_bytes = 0
+        self._has_opened = False
+        self._early: list[Frame] | None = []
+        """Frames that wait for the peer's first batch. None once it has come."""
+        self._peer_takes_pieces = False
+        self._backlog = Backlog()
+        self._window = Window()
+        self._assembly = Assembly(MAX_MESSAGE_BYTES)
+        self._lag = Lag()
+        self._receipt_due = 0
         self._spoke = False
         self._finishing = False
         self._wake = asyncio.Event()
+        self._drained = asyncio.Event()
         self._broken: asyncio.Future[Break] = asyncio.get_running_loop().create_future()
         self._sleep: asyncio.Timeout | None = None
 
@@ -67,11 +105,25 @@ class Stream(Generic[Frame]):
         """Queues a frame whose bulk is about `size` bytes. On a broken stream it is dropped."""
         if self._broken.done():
             return
-        size += _FRAME_OVERHEAD
-        if not self._unsent or self._last_bytes + size > BATCH_BYTES:
-            self._open_batch()
-        self._last_bytes += size
-        self._unsent[-1].frames.append(frame)
+        if self._early is not None and self._has_opened:
+            self._early.append(frame)
+            return
+        self._has_opened = True
+        if size <= _SMALL_BYTES:
+            size = frame.ByteSize()  # a caller may not know of a long reason or list of names
+        lane = self._lanes.leaves(frame)
+        if self._peer_takes_pieces and (size > _SMALL_BYTES or self._waits_its_turn(lane)):
+            self._backlog.add(lane, frame.SerializeToString())
+            self._wake.set()
+        else:
+            self._add_whole(frame, size)
+
+    async def drain(self) -> bool:
+        """Waits until no large frame is left to leave. Returns whether the stream is still up."""
+        while self._backlog.lanes and not self._broken.done():
+            self._drained.clear()
+            await self._drained.wait()
+        return not self._broken.done()
 
     def set_heartbeat(self, heartbeat: float, patience: int = PATIENCE) -> None:
         self.heartbeat = heartbeat
@@ -87,6 +139,7 @@ class Stream(Generic[Frame]):
     def cut(self, reason: str, code: grpc.StatusCode | None = None) -> None:
         if not self._broken.done():
             self._broken.set_result(Break(reason, code))
+            self._drained.set()
 
     async def run(self, receive: Callable[[Any], None]) -> Break:
         """Hands each incoming frame to `receive`, until the stream breaks."""
@@ -100,7 +153,18 @@ class Stream(Generic[Frame]):
         finally:
             self.cut("the stream was closed")
             self._unsent.clear()
+            self._backlog = Backlog()
+            self._assembly = Assembly(MAX_MESSAGE_BYTES)
         return broken
+
+    def _waits_its_turn(self, lane: Lane) -> bool:
+        return bool(self._backlog.lanes) and self._backlog.holds_up(lane)
+
+    def _add_whole(self, frame: Frame, size: int) -> None:
+        if not self._unsent or self._last_bytes + size > _BATCH_BYTES:
+            self._open_batch()
+        self._last_bytes += size
+        self._unsent[-1].frames.append(frame)
 
     def _open_batch(self) -> None:
         self._unsent.append(self._batch())
@@ -124,27 +188,82 @@ class Stream(Generic[Frame]):
                 self.cut("the peer closed the stream")
                 return
             self.missed = 0
-            for frame in batch.frames:
-                if self._broken.done() or self._finishing:
-                    return
-                receive(frame)
+            if self._early is not None:
+                self._meet_peer(self._early, takes_pieces=batch.HasField("flow"))
+            self._deliver(batch.frames, receive)
+            if batch.HasField("flow"):
+                self._deliver(self._take_flow(batch.flow), receive)
+
+    def _meet_peer(self, early: list[Frame], *, takes_pieces: bool) -> None:
+        self._early = None
+        self._peer_takes_pieces = takes_pieces
+        for frame in early:
+            self.send(frame)
+
+    def _deliver(self, frames: Iterable[Message], receive: Callable[[Any], None]) -> None:
+        for frame in frames:
+            if self._broken.done() or self._finishing:
+                return
+            self._lanes.arrived(frame)
+            receive(frame)
+
+    def _take_flow(self, flow: pb.Flow) -> list[Message]:
+        """Returns the frames that its pieces complete."""
+        if flow.mark:
+            self._receipt_due = flow.mark
+            self._lag.watch()
+            self._wake.set()
+        if flow.receipt:
+            self._window.received(flow.receipt, flow.lag + self._lag.seconds, time.monotonic())
+            self._wake.set()
+        try:
+            return [self._incoming.FromString(whole) for whole in self._assembly.add(flow.pieces)]
+        except DecodeError as error:
+            self.cut(str(error))
+            return []
 
     async def _write(self) -> None:
         while True:
             await self._wake.wait()
-            while self._unsent:
+            while self._unsent or self._receipt_due or self._has_pieces_due():
                 self._spoke = True
-                crowded = len(self._unsent) == 1 and len(self._unsent[0].frames) >= _CROWD
+                batch = self._next_batch()
+                is_last = not (self._unsent or self._backlog.lanes)
+                crowded = is_last and len(batch.frames) + len(batch.flow.pieces) >= _CROWD
                 try:
-                    await self._duplex.write(self._unsent.popleft())
+                    await self._duplex.write(batch)
                 except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
                     return  # the reader learns why
                 if crowded and self._pause:
                     await asyncio.sleep(self._pause)
-            if self._finishing:
+            if self._finishing and not self._backlog.lanes:
                 self.cut("the stream was finished")
                 return
             self._wake.clear()
+
+    def _has_pieces_due(self) -> bool:
+        return bool(self._backlog.lanes) and self._window.is_open
+
+    def _next_batch(self) -> Any:
+        batch = self._unsent.popleft() if self._unsent else self._batch()
+        if self._receipt_due:
+            batch.flow.receipt = self._receipt_due
+            batch.flow.lag = self._lag.seconds
+            self._receipt_due = 0
+        if not self._window.marks:  # which tells the peer that we take pieces, and times the empty link
+            batch.flow.mark = self._window.mark(time.monotonic())
+        elif not self._unsent and self._has_pieces_due():  # no piece may pass a whole frame of its lane
+            self._add_pieces(batch.flow)
+        return batch
+
+    def _add_pieces(self, flow: pb.Flow) -> None:
+        now = time.monotonic()
+        size = self._backlog.fill(flow, self._window.batch_bytes(now))
+        if self._window.sent(size, now):
+            flow.mark = self._window.mark(now, is_pressed=bool(self._backlog.lanes))
+            self._lag.watch()
+        if not self._backlog.lanes:
+            self._drained.set()
 
     async def _beat(self) -> None:
         """Sends an empty batch when nothing else was sent, and gives up a peer that neither speaks nor reads."""

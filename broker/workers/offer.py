@@ -1,26 +1,59 @@
 """What a worker tells the broker of the source that it has opened."""
 
-import hashlib
+import logging
 import os
 
+from broker.console.text import describe
 from broker.episodes import MAX_BODY_BYTES, MIB, BrokerError, Catalog
 from broker.wire import broker_pb2 as pb
-from broker.wire import codec
+from broker.wire import codec, pages
 from broker.wire.stream import Stream
+
+_LIMIT = f"{MAX_BODY_BYTES // MIB} MiB"
+
+log = logging.getLogger(__name__)
 
 
 class Offer:
     def __init__(self, source: str, digest: str, catalog: Catalog) -> None:
-        encoded = codec.encode_catalog(catalog).SerializeToString(deterministic=True)
-        if len(encoded) > MAX_BODY_BYTES:
-            raise BrokerError(f"the tasks of {source} take over {MAX_BODY_BYTES // MIB} MiB. Split the bundle.")
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        self._source = source
+        self._digest = digest
         self._catalog = catalog
-        self._ready = pb.Ready(digest=digest, catalog_digest=hashlib.sha256(encoded).hexdigest(), cores=cores)
+        self._catalog_digest = ""
 
     async def ready_report(self, welcome: pb.Welcome, stream: Stream[pb.Report]) -> pb.Report:
-        """Sends whatever must come ahead of the report."""
-        report = pb.Report(ready=self._ready)
-        if welcome.wants_catalog:
-            report.ready.catalog.CopyFrom(codec.encode_catalog(self._catalog))
-        return report
+        """Sends whatever must come ahead of the report. That is `broken` if the catalog cannot be sent."""
+        try:
+            return pb.Report(ready=await self._ready(welcome, stream))
+        except BrokerError as error:
+            return pb.Report(broken=codec.valid(str(error)))
+        except Exception as error:
+            log.debug("the catalog could not be encoded", exc_info=True)
+            cause = f"reading the tasks of {self._source} raised {describe(error)}"
+            return pb.Report(broken=codec.valid(cause))
+
+    async def _ready(self, welcome: pb.Welcome, stream: Stream[pb.Report]) -> pb.Ready:
+        self._catalog_digest = self._catalog_digest or await pages.digest_of(self._catalog)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        ready = pb.Ready(digest=self._digest, catalog_digest=self._catalog_digest, cores=cores)
+        if not welcome.wants_catalog:
+            return ready
+        if welcome.takes_pages:
+            await self._send_pages(stream)
+            ready.catalog.CopyFrom(pages.encode_without_tasks(self._catalog))
+        elif not await pages.encode_whole(self._catalog, ready.catalog):
+            raise BrokerError(f"the tasks of {self._source} take over {_LIMIT}. Upgrade the broker, or split them.")
+        return ready
+
+    async def _send_pages(self, stream: Stream[pb.Report]) -> None:
+        start = 0
+        async for tasks in pages.pages_of(self._catalog.tasks):
+            report = pb.Report(page=pb.Page(catalog_digest=self._catalog_digest, start=start, tasks=tasks))
+            size = report.ByteSize()
+            if size > MAX_BODY_BYTES:
+                task = f"{tasks[0].split}[{tasks[0].index}]"
+                raise BrokerError(f"task {task} of {self._source} takes over {_LIMIT}. Shorten its prompt.")
+            stream.send(report, size)
+            if not await stream.drain():
+                return
+            start += len(tasks)
