@@ -35,11 +35,18 @@ def run_command(command: Callable[[], object]) -> NoReturn:
     sys.exit(0)
 
 
+def raise_descriptor_limit() -> int:
+    """Returns how many files the process may now have open."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard == resource.RLIM_INFINITY:
+        return sys.maxsize if soft == hard else soft
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return hard
+
+
 def prepare_to_serve() -> None:
     """Call once start-up is over."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard != resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    raise_descriptor_limit()
     # Thousands of requests in flight outlive the young generation, and make the collector walk the whole heap.
     gc.freeze()
     gc.set_threshold(50_000)
