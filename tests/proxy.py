@@ -1,8 +1,12 @@
-"""A TCP relay between two of our own processes, which can cut, delay and blackhole what passes."""
+"""A TCP relay between two of our own processes, which can cut, delay, slow and blackhole what passes."""
 
 import asyncio
 import contextlib
+import time
 from urllib.parse import urlsplit
+
+_CATCH_UP = 0.1
+"""Seconds by which a slow link may make up for our own delays."""
 
 
 class Proxy:
@@ -13,6 +17,9 @@ class Proxy:
         self._flowing.set()
         self._relays = {}
         self.delay = 0
+        self.rate = None
+        """Bytes a second, in each direction of each connection."""
+        self.passed = {"up": 0, "down": 0}
         self.connections = self.requests = 0
         self.swallow_reply = False
         """Cuts the connection in place of passing on the next reply."""
@@ -54,8 +61,9 @@ class Proxy:
             del self._relays[asyncio.current_task()]
 
     async def _pipe(self, reader, writer, is_reply=False):
+        free_at = 0
         with contextlib.suppress(OSError):
-            while data := await reader.read(1 << 20):
+            while data := await reader.read(1 << 15 if self.rate else 1 << 20):
                 self.requests += data.startswith(b"POST ")
                 if is_reply and self.swallow_reply:
                     self.swallow_reply = False
@@ -63,8 +71,12 @@ class Proxy:
                 await self._flowing.wait()
                 if self.delay:
                     await asyncio.sleep(self.delay)
+                if self.rate:
+                    free_at = max(free_at, time.monotonic() - _CATCH_UP) + len(data) / self.rate
+                    await asyncio.sleep(free_at - time.monotonic())
                 if writer.is_closing():
                     break
                 writer.write(data)
+                self.passed["down" if is_reply else "up"] += len(data)
         await self._flowing.wait()
         writer.close()

@@ -115,16 +115,18 @@ class Signal(_message.Message):
     def __init__(self) -> None: ...
 
 class Flow(_message.Message):
-    __slots__ = ("pieces", "mark", "receipt", "lag")
+    __slots__ = ("pieces", "mark", "receipt", "lag", "arrived_at")
     PIECES_FIELD_NUMBER: _ClassVar[int]
     MARK_FIELD_NUMBER: _ClassVar[int]
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
     LAG_FIELD_NUMBER: _ClassVar[int]
+    ARRIVED_AT_FIELD_NUMBER: _ClassVar[int]
     pieces: _containers.RepeatedCompositeFieldContainer[Piece]
     mark: int
     receipt: int
     lag: float
-    def __init__(self, pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., mark: _Optional[int] = ..., receipt: _Optional[int] = ..., lag: _Optional[float] = ...) -> None: ...
+    arrived_at: float
+    def __init__(self, pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., mark: _Optional[int] = ..., receipt: _Optional[int] = ..., lag: _Optional[float] = ..., arrived_at: _Optional[float] = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("track", "data", "last")

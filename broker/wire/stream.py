@@ -93,7 +93,8 @@ class Stream(Generic[Frame]):
         self._window = Window()
         self._assembly = Assembly(MAX_MESSAGE_BYTES)
         self._lag = Lag()
-        self._receipt_due = 0
+        self._receipt: pb.Flow | None = None
+        """For the peer's last mark, until it is sent."""
         self._spoke = False
         self._finishing = False
         self._wake = asyncio.Event()
@@ -210,11 +211,11 @@ class Stream(Generic[Frame]):
     def _take_flow(self, flow: pb.Flow) -> list[Message]:
         """Returns the frames that its pieces complete."""
         if flow.mark:
-            self._receipt_due = flow.mark
+            self._receipt = pb.Flow(receipt=flow.mark, arrived_at=time.monotonic(), lag=self._lag.seconds)
             self._lag.watch()
             self._wake.set()
         if flow.receipt:
-            self._window.received(flow.receipt, flow.lag + self._lag.seconds, time.monotonic())
+            self._window.received(flow, time.monotonic())
             self._wake.set()
         try:
             return [self._incoming.FromString(whole) for whole in self._assembly.add(flow.pieces)]
@@ -225,7 +226,7 @@ class Stream(Generic[Frame]):
     async def _write(self) -> None:
         while True:
             await self._wake.wait()
-            while self._unsent or self._receipt_due or self._has_pieces_due():
+            while self._unsent or self._receipt or self._has_pieces_due():
                 self._spoke = True
                 batch = self._next_batch()
                 is_last = not (self._unsent or self._backlog.lanes)
@@ -246,10 +247,9 @@ class Stream(Generic[Frame]):
 
     def _next_batch(self) -> Any:
         batch = self._unsent.popleft() if self._unsent else self._batch()
-        if self._receipt_due:
-            batch.flow.receipt = self._receipt_due
-            batch.flow.lag = self._lag.seconds
-            self._receipt_due = 0
+        if self._receipt:
+            batch.flow.CopyFrom(self._receipt)
+            self._receipt = None
         if not self._window.marks:  # which tells the peer that we take pieces, and times the empty link
             batch.flow.mark = self._window.mark(time.monotonic())
         elif not self._unsent and self._has_pieces_due():  # no piece may pass a whole frame of its lane
@@ -261,7 +261,6 @@ class Stream(Generic[Frame]):
         size = self._backlog.fill(flow, self._window.batch_bytes(now))
         if self._window.sent(size, now):
             flow.mark = self._window.mark(now, is_pressed=bool(self._backlog.lanes))
-            self._lag.watch()
         if not self._backlog.lanes:
             self._drained.set()
 

@@ -1,8 +1,10 @@
 """How many bytes of pieces may be on their way: what the link carries in a round trip and a fifth of a second.
 
 Whatever gRPC and the kernel have taken is ahead of the next small frame, and they would take megabytes. So some
-batches carry a mark, for which the peer sends a receipt. Say 400 KB were on their way when a mark left, and its receipt
-takes 0.4 s on a link whose round trip is next to nothing. The link carries 1 MB/s, and the window becomes 200 KB.
+batches carry a mark, for which the peer sends a receipt. Say 500 KB were on their way when a mark left, and its receipt
+takes 0.5 s: the link carries 1 MB/s. If the mark spent 0.4 s of that behind our own bytes, the window becomes 300 KB.
+
+Only the wait on the way there counts. A receipt may wait behind the peer's pieces, and sending less would not help.
 """
 
 import math
@@ -10,10 +12,11 @@ from collections import deque
 from typing import NamedTuple
 
 from broker.episodes import MIB
+from broker.wire import broker_pb2 as pb
 
 _QUEUE_SECONDS = 0.2
 _TURNS_PER_TRIP = 8
-"""Of the two event loops. A busy loop delays a receipt as a slow link does, but a smaller window would not help."""
+"""Of the peer's event loop. A busy loop delays a mark as a slow link does, but a smaller window would not help."""
 _FORGET_AFTER = 1.0
 """Seconds of rest, after which the link may be another."""
 _GROWTH = 4
@@ -40,6 +43,7 @@ class Window:
         self._received = 0
         self._unanswered: deque[_Mark] = deque()
         self._round_trip = math.inf
+        self._empty_way_there = math.inf
         self._used_at = 0.0
 
     @property
@@ -67,20 +71,27 @@ class Window:
         self._unanswered.append(_Mark(self.marks, now, self._sent, self._sent - self._received, is_pressed))
         return self.marks
 
-    def received(self, receipt: int, lag: float, now: float) -> None:
-        """`lag` is how long a turn of our event loop and one of the peer's have lately taken."""
-        while self._unanswered and self._unanswered[0].number <= receipt:
+    def received(self, receipt: pb.Flow, now: float) -> None:
+        while self._unanswered and self._unanswered[0].number <= receipt.receipt:
             mark = self._unanswered.popleft()
             self._received = mark.sent
             self._used_at = now
-            self._resize(mark, now - mark.at, lag)
+            if mark.number == receipt.receipt and math.isfinite(receipt.arrived_at + receipt.lag):
+                self._resize(mark, receipt, now - mark.at)
 
-    def _resize(self, mark: _Mark, took: float, lag: float) -> None:
-        self._round_trip = min(self._round_trip, took)
-        allowed = self._round_trip + _QUEUE_SECONDS + _TURNS_PER_TRIP * max(0.0, lag)
-        if took > allowed:
-            fitting = int(mark.on_their_way * allowed / took)
+    def _resize(self, mark: _Mark, receipt: pb.Flow, took: float) -> None:
+        queued = self._time_queued(receipt.arrived_at - mark.at, took)
+        allowed = took - queued + _QUEUE_SECONDS + _TURNS_PER_TRIP * max(0.0, receipt.lag)
+        growth = allowed / took if took * _GROWTH > allowed else _GROWTH
+        fitting = int(mark.on_their_way * growth)
+        if growth < 1:
             self.size = max(_MIN_BYTES, min(self.size, fitting))
         elif mark.is_pressed:
-            growth = allowed / took if took * _GROWTH > allowed else _GROWTH
-            self.size = min(_MAX_BYTES, max(self.size, int(mark.on_their_way * growth)))
+            self.size = min(_MAX_BYTES, max(self.size, fitting))
+
+    def _time_queued(self, way_there: float, took: float) -> float:
+        """`way_there` is between two clocks, so it is compared with its least value, which follows their drift."""
+        self._round_trip = min(self._round_trip, took)
+        queued = min(max(0.0, way_there - self._empty_way_there), took - self._round_trip)
+        self._empty_way_there = way_there - queued
+        return queued
