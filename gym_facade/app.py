@@ -29,6 +29,7 @@ from gym_facade import openapi
 from gym_facade.bodies import BadRequest, dumps
 from gym_facade.connection import connection_of, unheard_reply
 from gym_facade.cookie import Cookie
+from gym_facade.descriptors import Descriptors
 from gym_facade.disconnects import serve_until_disconnect
 from gym_facade.metrics import Metrics
 from gym_facade.options import FacadeOptions
@@ -65,7 +66,10 @@ class PostRoute(APIRoute):
 
 
 class Facade(FastAPI):
-    def __init__(self, options: FacadeOptions, credentials: Credentials) -> None:
+    def __init__(
+        self, options: FacadeOptions, credentials: Credentials, descriptors: Descriptors | None = None
+    ) -> None:
+        """Without `descriptors`, running out of them is left to the server."""
         super().__init__(
             title="gym-facade",
             version=version("episode-broker"),
@@ -76,12 +80,16 @@ class Facade(FastAPI):
             telemetry={"tracing": False, "metrics": False, "logs": False},  # or each request looks for a collector
         )
         self._options = options
+        max_held = math.ceil(options.max_held / options.workers)
+        self._heeds_max_held = descriptors is None or 0 < max_held <= descriptors.max_held
+        """Or else the descriptors are the nearer limit, and the door has told of them."""
         self._client = Client(
             options.broker,
             job=options.job,
             credentials=credentials,
             timeout=options.broker_timeout,
-            max_held=math.ceil(options.max_held / options.workers),
+            max_held=descriptors.max_held if descriptors and not self._heeds_max_held else max_held,
+            max_waiting=descriptors.max_waiting if descriptors else 0,
         )
         self._metrics = Metrics()
         self._is_running = False
@@ -173,7 +181,7 @@ class Facade(FastAPI):
 
     def _note_hang_up(self) -> None:
         self._metrics.hang_ups.inc()
-        if not self._has_hung_up:
+        if self._heeds_max_held and not self._has_hung_up:
             self._has_hung_up = True
             log.warning(
                 "%d requests wait for a slot (--max-held), so further ones are hung up on for Gym to resend. To avoid "

@@ -6,7 +6,8 @@ halfway through one. So a `Connection`:
 - hangs up without a reply, which is how to tell Gym "later";
 - writes a reply's head and body together;
 - cancels the request in hand when the caller goes, and reports a cut that may have swallowed a reply;
-- refuses a request whose head never ends, which uvicorn would keep in memory.
+- refuses a request whose head never ends, which uvicorn would keep in memory;
+- gives up its descriptor when others wait for one: see `door`.
 
 It stands between asyncio's transport and uvicorn's protocol, and knows each only by asyncio's interfaces. The app
 finds it in the request's `scope["state"]`. Under any other server there is none: see `disconnects`.
@@ -15,7 +16,7 @@ finds it in the request's `scope["state"]`. Under any other server there is none
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import httptools
 from starlette.responses import Response
@@ -28,12 +29,25 @@ KEEP_ALIVE = 75
 _STATE_KEY = "episode_broker.connection"
 _DOUBT_WINDOW = 10.0
 """A connection that ends sooner than this after a reply was cut, not retired by Gym's client."""
+_REQUEST_GRACE = 10.0
+"""Seconds for which a caller that is about to send a request may be silent before its connection counts as idle."""
+_REPLY_GRACE = 1.0
+"""The same after a reply."""
 _MAX_HEAD_BYTES = 1 << 20
 _HEAD_TOO_LARGE = b"The request's path and headers are over 1 MiB."
 _HEAD_REFUSAL = (
     b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain; charset=utf-8\r\nconnection: close\r\n"
     b"content-length: %d\r\n\r\n%s" % (len(_HEAD_TOO_LARGE), _HEAD_TOO_LARGE)
 )
+
+
+class Entrance(Protocol):
+    """See `gym_facade.door.Door`."""
+
+    is_full: bool
+
+    def entered(self, connection: "Connection") -> None: ...
+    def left(self, connection: "Connection") -> None: ...
 
 
 def connection_of(scope: Scope) -> "Connection | None":
@@ -49,15 +63,17 @@ def unheard_reply() -> Response:
 class Connection(asyncio.Protocol):
     """Pass the class to uvicorn as `http`."""
 
-    __slots__ = ("_doubt", "_doubt_until", "_handler", "_head", "_http", "_state", "_transport")
+    __slots__ = ("_doubt", "_doubt_until", "_handler", "_head", "_http", "_idle_from", "_state", "_transport", "door")
 
     def __init__(self, *, app_state: dict[str, Any], **arguments: Any) -> None:
+        self.door: Entrance | None = None
         self._state = app_state | {_STATE_KEY: self}
         self._http: asyncio.Protocol = HttpToolsProtocol(app_state=self._state, **arguments)
         self._head = _HeadMeter()
         self._handler: asyncio.Task[object] | None = None
         self._doubt: Callable[[], None] | None = None
         self._doubt_until = 0.0
+        self._idle_from = time.monotonic() + _REQUEST_GRACE
 
     async def serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         """Runs the app for one request."""
@@ -68,7 +84,7 @@ class Connection(asyncio.Protocol):
         async def send_together(message: Message) -> None:
             nonlocal head, has_replied
             if message["type"] == "http.response.start":
-                head = message
+                head = _closing(message) if self.door and self.door.is_full else message
                 return
             self._transport.gather()
             if head:
@@ -79,6 +95,7 @@ class Connection(asyncio.Protocol):
             self._transport.flush()
             if not message.get("more_body"):
                 self._handler = None
+                self._idle_from = time.monotonic() + _REPLY_GRACE
 
         self._handler = handler
         try:
@@ -104,20 +121,29 @@ class Connection(asyncio.Protocol):
             self._doubt = doubt
             self._doubt_until = time.monotonic() + _DOUBT_WINDOW
 
+    def close_if_idle(self, now: float) -> None:
+        if not self._handler and now > self._idle_from:
+            self._transport.close()
+
     # What follows is asyncio's protocol interface.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = _GatheringTransport(cast(asyncio.Transport, transport))
         self._http.connection_made(cast(asyncio.Transport, self._transport))
+        if self.door:
+            self.door.entered(self)
 
     def data_received(self, data: bytes) -> None:
         self._doubt = None  # a caller that sends its next request has read the last reply
+        self._idle_from = time.monotonic() + _REQUEST_GRACE
         self._http.data_received(data)
         if self._head.measure(data) > _MAX_HEAD_BYTES:
             self._transport.write(_HEAD_REFUSAL)
             self._transport.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if self.door:
+            self.door.left(self)
         self._http.connection_lost(exc)
         del self._state[_STATE_KEY]  # a cycle, which would wait for the collector
         if self._handler:
@@ -133,6 +159,10 @@ class Connection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._http.resume_writing()
+
+
+def _closing(head: Message) -> Message:
+    return {**head, "headers": [*head.get("headers", ()), (b"connection", b"close")]}
 
 
 class _GatheringTransport:

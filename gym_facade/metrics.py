@@ -19,7 +19,7 @@ class Metrics:
         requests = Counter("gym_facade_requests", "Requests answered.", ["route"], registry=registry)
         masked = Counter("gym_facade_masked", "Masked verdicts given.", ["kind"], registry=registry)
         self.requests = {route: requests.labels(route) for route in ROUTES}
-        self.hang_ups = Counter("gym_facade_hang_ups", "Requests hung up on, past max-held.", registry=registry)
+        self.hang_ups = Counter("gym_facade_hang_ups", "Requests hung up on, to be resent.", registry=registry)
         self.link_up = Gauge(
             "gym_facade_broker_up", "1 while linked to the broker.", registry=registry, multiprocess_mode="mostrecent"
         )

@@ -23,6 +23,7 @@ from broker.console.process import listen, prepare_to_serve
 from broker.episodes import BrokerError, choose_bundle
 from gym_facade.app import Facade
 from gym_facade.connection import KEEP_ALIVE, Connection
+from gym_facade.descriptors import our_descriptors
 from gym_facade.metrics import SHARED_FOLDER
 from gym_facade.options import FacadeOptions
 
@@ -58,7 +59,7 @@ def server_config(create_app: Callable[[], Facade], workers: int) -> uvicorn.Con
         create_app,
         factory=True,
         workers=workers,
-        loop="uvloop",
+        loop="gym_facade.door:DoorLoop",
         http=Connection,
         ws="none",
         lifespan="on",
@@ -79,7 +80,7 @@ def _create_app(options: FacadeOptions, credentials: Credentials) -> Facade:
     has_siblings = options.workers > 1
     if has_siblings:
         os.makedirs(os.environ[SHARED_FOLDER], 0o700, exist_ok=True)  # one may have seen the parent die already
-    app = Facade(options, credentials)
+    app = Facade(options, credentials, our_descriptors())
     if has_siblings:
         threading.Thread(target=_end_with_parent, daemon=True).start()
     prepare_to_serve()

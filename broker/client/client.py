@@ -31,7 +31,8 @@ def new_episode_id() -> str:
 class Client:
     """Use as `async with Client(address) as client`. It reconnects by itself, and may start before its broker.
 
-    `timeout` is how long a request waits for a broker that is away before its episode is masked.
+    `timeout` is how long a request waits for a broker that is away before its episode is masked. `max_held` and
+    `max_waiting` are for relays of HTTP, and are described at `Hello` in the proto.
     """
 
     def __init__(
@@ -42,12 +43,13 @@ class Client:
         credentials: Credentials | None = None,
         timeout: float = BROKER_TIMEOUT,
         max_held: int = 0,
+        max_waiting: int = 0,
     ) -> None:
         self.address = address
         self.job = job
         self._credentials = credentials or Credentials()
         self._timeout = timeout
-        self._link = Link(address, self._credentials, timeout, max_held)
+        self._link = Link(address, self._credentials, timeout, max_held, max_waiting)
         self._habits = Habits()
 
     async def __aenter__(self) -> Self:

@@ -19,27 +19,38 @@ class ClientStream:
         self.waiting: dict[int, tuple[str, Request]] = {}
         """Each request with its episode's id, by the request's."""
         self._max_held = 0
+        self._max_waiting = 0
         self._without_slot: set[int] = set()
-        """The requests that count against `max_held`."""
+        """The requests that count against `max_waiting`."""
+        self._resendable: set[int] = set()
+        """Those of them that count against `max_held` too."""
+
+    @property
+    def is_overfull(self) -> bool:
+        return 0 < self._max_waiting < len(self._without_slot)
 
     def greet(self, hello: pb.Hello) -> None:
         self.client = hello.client
         self.number = hello.stream
         self._max_held = hello.max_held
+        self._max_waiting = hello.max_waiting
         self.port.set_heartbeat(max(_MIN_HEARTBEAT, min(MAX_HEARTBEAT, hello.heartbeat or MAX_HEARTBEAT)))
 
     def take(self, episode_id: str, request: Request, *, needs_slot: bool) -> bool:
-        """Returns False for a request past `max_held`. Only one whose caller will resend it is ever refused."""
-        if needs_slot and request.resends and self._max_held:
-            if len(self._without_slot) >= self._max_held:
+        """Returns False for a request past either limit. Only one whose caller will resend it is ever refused."""
+        if needs_slot and request.resends:
+            if 0 < self._max_held <= len(self._resendable) or 0 < self._max_waiting <= len(self._without_slot):
                 return False
+            self._resendable.add(request.id)
+        if needs_slot:
             self._without_slot.add(request.id)
         self.waiting[request.id] = episode_id, request
         return True
 
     def note_slot(self, request: Request) -> None:
         self._without_slot.discard(request.id)
+        self._resendable.discard(request.id)
 
     def forget(self, request: Request) -> None:
-        self._without_slot.discard(request.id)
+        self.note_slot(request)
         del self.waiting[request.id]
