@@ -17,7 +17,7 @@ from broker.episodes import (
     Output,
     Task,
 )
-from broker.play.play import Play
+from broker.play.play import Play, PlayState
 from broker.play.requests import Call, Close, ListTools, Request, Seed, read_call, read_verify, reply_after_end
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
@@ -26,6 +26,9 @@ MAX_TOOLS = 4096
 _MAX_ID_LENGTH = 4096
 _EPISODE_ID = re.compile(r"[A-Za-z0-9_-]{16,64}")
 _UNKNOWN = "the broker does not know this episode: it restarted without it, or has long forgotten it."
+_NO_ROOM_TO_WAIT = Failure(
+    Kind.QUEUE_TIMEOUT, "its facade has no file descriptor left for it to wait for a slot. See the facade's log."
+)
 
 
 class Clients:
@@ -99,6 +102,8 @@ class Clients:
     def _pass_on(self, stream: ClientStream, episode: OpenEpisode, request: Request, *, needs_slot: bool) -> None:
         if stream.take(episode.pooled.id, request, needs_slot=needs_slot):
             self._loop.tell(episode, Play.asked, request)
+            if needs_slot and stream.is_overfull and episode.play.state is not PlayState.ENDED:
+                self._loop.tell(episode, Play.masked, _NO_ROOM_TO_WAIT)
         else:
             stream.port.send(pb.Reply(id=request.id, refusal=pb.REFUSAL_TOO_MANY_HELD))
             self._loop.tell(episode, Play.withdrawn, request)
