@@ -45,6 +45,8 @@ class Window:
         self._round_trip = math.inf
         self._empty_way_there = math.inf
         self._used_at = 0.0
+        self._batch_share = 0.5
+        """Of the window: what crosses in half of the time allowed for queueing, or a batch would be a queue itself."""
 
     @property
     def is_open(self) -> bool:
@@ -56,13 +58,13 @@ class Window:
             self.size = min(self.size, _FIRST_BYTES)
             self._marked = self._sent
             self._received = self._sent
-        return min(self.size // 2, _MAX_BATCH_BYTES)
+        return min(max(_MIN_BYTES // 2, int(self.size * self._batch_share)), _MAX_BATCH_BYTES)
 
     def sent(self, size: int, now: float) -> bool:
         """Returns whether the batch should be marked. Not all are, since a receipt may take a batch of its own."""
         self._sent += size
         self._used_at = now
-        return self._sent - self._marked >= self.size // 4
+        return self._sent - self._marked >= self.size * self._batch_share / 2
 
     def mark(self, now: float, *, is_pressed: bool = False) -> int:
         """`is_pressed` says that more waits to be sent. Only then has the window a reason to grow."""
@@ -81,7 +83,9 @@ class Window:
 
     def _resize(self, mark: _Mark, receipt: pb.Flow, took: float) -> None:
         queued = self._time_queued(receipt.arrived_at - mark.at, took)
-        allowed = took - queued + _QUEUE_SECONDS + _TURNS_PER_TRIP * max(0.0, receipt.lag)
+        may_queue = _QUEUE_SECONDS + _TURNS_PER_TRIP * max(0.0, receipt.lag)
+        allowed = took - queued + may_queue
+        self._batch_share = may_queue / allowed / 2
         growth = allowed / took if took * _GROWTH > allowed else _GROWTH
         fitting = int(mark.on_their_way * growth)
         if growth < 1:
