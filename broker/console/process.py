@@ -35,6 +35,14 @@ def run_command(command: Callable[[], object]) -> NoReturn:
     sys.exit(0)
 
 
+def prepare_to_serve() -> None:
+    """Call once start-up is over."""
+    raise_descriptor_limit()
+    # Thousands of requests in flight outlive the young generation, and make the collector walk the whole heap.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 def raise_descriptor_limit() -> int:
     """Returns how many files the process may now have open."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -42,14 +50,6 @@ def raise_descriptor_limit() -> int:
         return sys.maxsize if soft == hard else soft
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     return hard
-
-
-def prepare_to_serve() -> None:
-    """Call once start-up is over."""
-    raise_descriptor_limit()
-    # Thousands of requests in flight outlive the young generation, and make the collector walk the whole heap.
-    gc.freeze()
-    gc.set_threshold(50_000)
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
