@@ -18,7 +18,9 @@ class FacadeOptions(LogOptions, DialOptions):
     port: Annotated[int, Field(ge=0, le=65535)] = option(7401, "P", "the port to listen on")
     workers: Positive = option(1, "N", "processes that share the port")
     # Half of Gym's default limit on connections to one host.
-    max_held: Count = option(512, "N", "hang up on Gym's requests past this many that wait for a slot; 0 for never")
+    max_held: Count = option(
+        512, "N", "hang up on Gym's requests past this many that wait for a slot; 0 for only when short of descriptors"
+    )
     masked_as_error: bool = option(False, "", "answer a masked episode with HTTP 502, for trainers that ignore masks")
     mcp: bool = option(False, "", "also serve each episode's tools over MCP at /mcp")
     insecure: bool = option(False, "", "listen beyond loopback, although the port takes no token")
