@@ -7,8 +7,8 @@ from tests.counting import reward_for, row
 from tests.proxy import Proxy
 from tests.stack import Rollout, until, workers
 
-TASKS = 30_000
-"""90 MB, which is more than a message."""
+TASKS = 28_000
+"""Over 80 MiB, which is more than a message."""
 
 
 async def test_a_catalog_past_the_size_of_a_message_is_served_and_exported(stack, session):
@@ -22,7 +22,11 @@ async def test_a_catalog_past_the_size_of_a_message_is_served_and_exported(stack
     with (stack.folder / "resources_servers/Library/data/train.jsonl").open() as rows:
         prompts = [json.loads(line)["responses_create_params"]["input"][0]["content"] for line in rows]
     assert prompts == [library.task(index).prompt for index in range(TASKS)]
-    assert len(await until(lambda: workers(broker, "ready"))) >= 1
+
+    async def both_are_ready():
+        return len(await workers(broker, "ready")) == 2
+
+    await until(both_are_ready, "the second worker, whose pages repeat the first's")
     assert "lost" not in broker.output
 
 
