@@ -31,9 +31,12 @@ PATIENCE = 5
 """Heartbeats that a peer may miss, unless it is known to block."""
 
 _CROWD = 4
-_SMALL_BYTES = 1024
-_BATCH_BYTES = 64 * 1024
-"""Of whole frames."""
+_SMALL_BYTES = 16 * 1024
+"""Ordinary outputs are spared the cost of pieces and receipts."""
+_TINY_BYTES = 1024
+"""Only these go ahead of a backlog, which a crowd of ordinary outputs could otherwise starve."""
+_BATCH_BYTES = 256 * 1024
+"""Of whole frames. The peer hears nothing until a batch has crossed, and this many do in time at 30 KB/s."""
 
 Frame = TypeVar("Frame", bound=Message)
 
@@ -113,7 +116,7 @@ class Stream(Generic[Frame]):
         if size <= _SMALL_BYTES:
             size = frame.ByteSize()  # a caller may not know of a long reason or list of names
         lane = self._lanes.leaves(frame)
-        if self._peer_takes_pieces and (size > _SMALL_BYTES or self._waits_its_turn(lane)):
+        if (size > _SMALL_BYTES or self._backlog.lanes) and self._joins_backlog(lane, size):
             self._backlog.add(lane, frame.SerializeToString())
             self._wake.set()
         else:
@@ -158,8 +161,8 @@ class Stream(Generic[Frame]):
             self._assembly = Assembly(MAX_MESSAGE_BYTES)
         return broken
 
-    def _waits_its_turn(self, lane: Lane) -> bool:
-        return bool(self._backlog.lanes) and self._backlog.holds_up(lane)
+    def _joins_backlog(self, lane: Lane, size: int) -> bool:
+        return self._peer_takes_pieces and (size > _TINY_BYTES or self._backlog.holds_up(lane))
 
     def _add_whole(self, frame: Frame, size: int) -> None:
         if not self._unsent or self._last_bytes + size > _BATCH_BYTES:
@@ -229,8 +232,7 @@ class Stream(Generic[Frame]):
             while self._unsent or self._receipt or self._has_pieces_due():
                 self._spoke = True
                 batch = self._next_batch()
-                is_last = not (self._unsent or self._backlog.lanes)
-                crowded = is_last and len(batch.frames) + len(batch.flow.pieces) >= _CROWD
+                crowded = len(batch.frames) >= _CROWD and not (self._unsent or self._backlog.lanes)
                 try:
                     await self._duplex.write(batch)
                 except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):

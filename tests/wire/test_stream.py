@@ -91,6 +91,14 @@ async def test_a_dismissal_follows_every_command_and_a_finished_stream_delivers_
         assert await worker.take(4) == [other, large, behind, dismissal]
 
 
+async def test_ordinary_outputs_leave_whole_unless_a_large_one_is_leaving():
+    async with joined(pb.WorkRequest, pb.WorkResponse, pb.Report(join=pb.Join())) as (worker, broker):
+        for slot, size in enumerate([8000, MIB, 8000, 100], 1):
+            broker.stream.send(pb.Command(slot=slot, start=pb.Task(row=bytes(size))))
+        assert [command.slot for command in await worker.take(4)] == [1, 4, 3, 2]
+        assert [command.slot for batch in broker.written for command in batch.frames] == [1, 4]
+
+
 async def test_small_frames_leave_whole_in_one_batch():
     async with joined(pb.PlayRequest, pb.PlayResponse, pb.Request(hello=pb.Hello())) as (client, broker):
         for number in range(100):
