@@ -35,8 +35,9 @@ _SMALL_BYTES = 16 * 1024
 """Ordinary outputs are spared the cost of pieces and receipts."""
 _TINY_BYTES = 1024
 """Only these go ahead of a backlog, which a crowd of ordinary outputs could otherwise starve."""
-_BATCH_BYTES = 256 * 1024
-"""Of whole frames. The peer hears nothing until a batch has crossed, and this many do in time at 30 KB/s."""
+_MIN_BATCH_BYTES = 64 * 1024
+_MAX_BATCH_BYTES = MIB
+"""Of whole frames. The peer hears nothing until a batch has crossed, so batches grow only as the window does."""
 
 Frame = TypeVar("Frame", bound=Message)
 
@@ -87,7 +88,8 @@ class Stream(Generic[Frame]):
         self._lanes = _ENDS[batch].lanes()
         self._pause = pause
         self._unsent: deque[Any] = deque()
-        self._last_bytes = 0
+        self._room = 0
+        """Bytes that the last unsent batch may still take."""
         self._has_opened = False
         self._early: list[Frame] | None = []
         """Frames that wait for the peer's first batch. None once it has come."""
@@ -165,14 +167,16 @@ class Stream(Generic[Frame]):
         return self._peer_takes_pieces and (size > _TINY_BYTES or self._backlog.holds_up(lane))
 
     def _add_whole(self, frame: Frame, size: int) -> None:
-        if not self._unsent or self._last_bytes + size > _BATCH_BYTES:
+        if not self._unsent or size > self._room:
             self._open_batch()
-        self._last_bytes += size
+        self._room -= size
         self._unsent[-1].frames.append(frame)
 
     def _open_batch(self) -> None:
         self._unsent.append(self._batch())
-        self._last_bytes = 0
+        self._room = _MAX_BATCH_BYTES
+        if self._peer_takes_pieces and self._window.size < _MAX_BATCH_BYTES:
+            self._room = max(_MIN_BATCH_BYTES, self._window.size)
         self._wake.set()
 
     async def _read(self, receive: Callable[[Any], None]) -> None:
@@ -254,9 +258,17 @@ class Stream(Generic[Frame]):
             self._receipt = None
         if not self._window.marks:  # which tells the peer that we take pieces, and times the empty link
             batch.flow.mark = self._window.mark(time.monotonic())
-        elif not self._unsent and self._has_pieces_due():  # no piece may pass a whole frame of its lane
+        elif self._unsent:  # no piece may pass a whole frame of its lane
+            self._mark_full(batch)
+        elif self._has_pieces_due():
             self._add_pieces(batch.flow)
         return batch
+
+    def _mark_full(self, batch: Any) -> None:
+        if self._peer_takes_pieces:
+            now = time.monotonic()
+            self._window.sent(batch.ByteSize(), now)
+            batch.flow.mark = self._window.mark(now, is_pressed=True)
 
     def _add_pieces(self, flow: pb.Flow) -> None:
         now = time.monotonic()

@@ -99,6 +99,20 @@ async def test_ordinary_outputs_leave_whole_unless_a_large_one_is_leaving():
         assert [command.slot for batch in broker.written for command in batch.frames] == [1, 4]
 
 
+async def test_a_crowd_of_ordinary_frames_leaves_in_short_batches_until_the_link_has_shown_its_speed():
+    async with joined(pb.PlayRequest, pb.PlayResponse, pb.Request(hello=pb.Hello())) as (client, broker):
+
+        async def longest_batch():
+            client.written.clear()
+            for number in range(200):
+                client.stream.send(call(number, str(number), 4000))
+            await broker.take(200)
+            return max(len(batch.frames) for batch in client.written)
+
+        assert await longest_batch() == 16
+        assert 200 in [await longest_batch() for _ in range(10)]
+
+
 async def test_small_frames_leave_whole_in_one_batch():
     async with joined(pb.PlayRequest, pb.PlayResponse, pb.Request(hello=pb.Hello())) as (client, broker):
         for number in range(100):
