@@ -49,12 +49,19 @@ def _fill_closed_streams() -> None:
 
 def prepare_to_serve() -> None:
     """Call once start-up is over."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard != resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    raise_descriptor_limit()
     # Thousands of requests in flight outlive the young generation, and make the collector walk the whole heap.
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+def raise_descriptor_limit() -> int:
+    """Returns how many files the process may now have open."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard == resource.RLIM_INFINITY:
+        return sys.maxsize if soft == hard else soft
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return hard
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
