@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from broker.core.results import Results
 from broker.episodes import MAX_NAME_LENGTH, BrokerError, TaskIndex, choose_bundle
+from broker.pool.limits import Limits
 from broker.pool.pool import Pool
-from broker.pool.state import Limits
 from broker.settings import DEFAULT_SLOTS, BundleTable
 from broker.sources.reward import Reward
 from broker.wire import broker_pb2 as pb

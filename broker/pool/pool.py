@@ -26,8 +26,9 @@ from collections.abc import Iterable, Mapping
 from broker.episodes import MIB, Attempt, Failure, Kind, Task
 from broker.pool.effects import Deploy, Evict, Remove
 from broker.pool.ledger import Ledger
+from broker.pool.limits import Limits
 from broker.pool.queue import Share
-from broker.pool.state import Bundle, Limits, PooledEpisode, PooledWorker, Slot, SlotState
+from broker.pool.state import Bundle, PooledEpisode, PooledWorker, Slot, SlotState
 from broker.pool.warmth import Warmth, Wish
 
 MAX_WAITING = 1 << 17
@@ -401,7 +402,7 @@ class Pool:
         breaker = slot.worker.breaker
         is_oldest = slot is bundle.deploying.oldest()  # else a slow deploy may yet show that the source works
         is_new = bundle.retries.of(slot.task) is None
-        failing = bundle.retries.failed(slot, failure, now, bundle.limits)
+        failing = bundle.retries.failed(slot, slot.worker, failure, now, bundle.limits)
         if episode := slot.episode:
             self._ledger.turn_away(episode, f"its deploy failed: {failure.reason}")
             bundle.quarantine.discard(episode)

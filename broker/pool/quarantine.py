@@ -4,34 +4,42 @@ Each suspect has a *company*, the most suspects that may be deployed while it is
 it with every crash, until the one that crashes is alone. Suspects take their turns oldest first.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections import Counter
-from collections.abc import Collection
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Sized
+from typing import Generic, Protocol, TypeVar
 
-if TYPE_CHECKING:
-    from broker.pool.state import PooledEpisode, PooledWorker
+from broker.pool.queue import Queued
 
 WORKER_WAIT = 5.0
 """Seconds that a launcher gets to add an empty worker, before a busy one is taken."""
 
 
-class Quarantine:
+class _Worker(Protocol):
+    @property
+    def usable(self) -> bool: ...
+    @property
+    def held(self) -> Sized: ...
+
+
+Episode = TypeVar("Episode", bound=Queued)
+Worker = TypeVar("Worker", bound=_Worker)
+
+
+class Quarantine(Generic[Episode, Worker]):
     def __init__(self) -> None:
-        self.companies: dict[PooledEpisode, int] = {}
-        self.worker: PooledWorker | None = None
+        self.companies: dict[Episode, int] = {}
+        self.worker: Worker | None = None
         """Takes no episodes but suspects. Those that it has, and those that are acquitted on it, play on."""
         self._wanted_since = 0.0
-        self._in_line: dict[int, PooledEpisode] = {}
+        self._in_line: dict[int, Episode] = {}
         """By rank."""
         self._ranks: list[int] = []
         """A heap. Ranks that are no longer in line are skipped."""
         self._deployed: Counter[int] = Counter()
         """How many suspects of each company have a slot."""
 
-    def line_up(self, episode: PooledEpisode, company: int, now: float) -> None:
+    def line_up(self, episode: Episode, company: int, now: float) -> None:
         """A new suspect, or one that has lost its slot."""
         if not self.companies:
             self._wanted_since = now
@@ -40,13 +48,13 @@ class Quarantine:
         self._in_line[episode.rank] = episode
         heapq.heappush(self._ranks, episode.rank)
 
-    def discard(self, episode: PooledEpisode) -> None:
+    def discard(self, episode: Episode) -> None:
         self._remove(episode)
         if not self.companies:
             self.worker = None
             self._ranks.clear()
 
-    def choose_worker(self, workers: Collection[PooledWorker], now: float) -> None:
+    def choose_worker(self, workers: Collection[Worker], now: float) -> None:
         if self.worker and self.worker.usable:
             return
         if self.worker:
@@ -58,7 +66,7 @@ class Quarantine:
         if least_busy and not (least_busy.held and may_wait):
             self.worker = least_busy
 
-    def next_up(self) -> PooledEpisode | None:
+    def next_up(self) -> Episode | None:
         """The suspect whose turn it is, if the company of those that are deployed leaves room for it."""
         if not self._in_line:
             return None
@@ -67,11 +75,11 @@ class Quarantine:
         oldest = self._in_line[self._ranks[0]]
         return oldest if self._deployed.total() < min([self.companies[oldest], *+self._deployed]) else None
 
-    def take(self, episode: PooledEpisode) -> None:
+    def take(self, episode: Episode) -> None:
         del self._in_line[episode.rank]
         self._deployed[self.companies[episode]] += 1
 
-    def _remove(self, episode: PooledEpisode) -> None:
+    def _remove(self, episode: Episode) -> None:
         company = self.companies.pop(episode, 0)
         if company and not self._in_line.pop(episode.rank, None):
             self._deployed[company] -= 1

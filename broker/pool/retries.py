@@ -10,16 +10,13 @@ A task is broken when all of these hold, since a shorter outage, bad luck or a b
 3. it has failed on every worker that has been deploying other tasks, or on `WITNESSES` of them.
 """
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Generic, Protocol, TypeVar
 
 from broker.episodes import Failure, Task
-
-if TYPE_CHECKING:
-    from broker.pool.state import Limits, PooledEpisode, PooledWorker, Slot
+from broker.pool.backoff import Breaker
+from broker.pool.limits import Limits
 
 TRIES = 4
 WITNESSES = 3
@@ -28,49 +25,72 @@ _LONGEST_PAUSE = 1 / 8
 """Both are parts of `outage_timeout`, which makes about 12 tries within it."""
 
 
+class _Worker(Protocol):
+    @property
+    def breaker(self) -> Breaker: ...
+
+
+class _Slot(Protocol):
+    @property
+    def task(self) -> Task: ...
+    @property
+    def is_starting(self) -> bool: ...
+
+
+class _Episode(Protocol):
+    @property
+    def task(self) -> Task: ...
+
+
+Episode = TypeVar("Episode", bound=_Episode)
+Worker = TypeVar("Worker", bound=_Worker)
+
+
 @dataclass(eq=False, slots=True)
-class FailingTask:
+class FailingTask(Generic[Episode, Worker]):
     task: Task
     since: float
     failure: Failure
     failed_at: float = 0.0
     tries: int = 0
     pause: float = 0.0
-    probe: Slot | None = None
-    workers: set[PooledWorker] = field(default_factory=set)
+    probe: _Slot | None = None
+    workers: set[Worker] = field(default_factory=set)
     """Those that it has failed on."""
-    episodes: dict[PooledEpisode, None] = field(default_factory=dict)
+    episodes: dict[Episode, None] = field(default_factory=dict)
 
     def is_overdue(self, tried_at: float, limits: Limits) -> bool:
         has_had_its_tries = self.tries >= TRIES or self.failed_at - self.since >= limits.deploy_timeout
         return tried_at - self.since >= limits.outage_timeout and has_had_its_tries
 
-    def witnesses(self, workers: list[PooledWorker]) -> list[PooledWorker]:
+    def witnesses(self, workers: list[Worker]) -> list[Worker]:
         """The workers of which one more must try the task before it counts as broken."""
         proven = [worker for worker in workers if worker.breaker.is_proven] or workers
         untried = [worker for worker in proven if worker not in self.workers]
         return untried if len(proven) - len(untried) < WITNESSES else []
 
 
-class Retries:
+class Retries(Generic[Episode, Worker]):
     def __init__(self) -> None:
-        self.due: OrderedDict[FailingTask, None] = OrderedDict()
+        self.due: OrderedDict[FailingTask[Episode, Worker], None] = OrderedDict()
         """Their pause is over, and an episode of theirs waits."""
-        self._failing: dict[Task, FailingTask] = {}
+        self._failing: dict[Task, FailingTask[Episode, Worker]] = {}
 
-    def of(self, task: Task) -> FailingTask | None:
+    def of(self, task: Task) -> FailingTask[Episode, Worker] | None:
         return self._failing.get(task) if self._failing else None
 
     @property
     def stubborn_failure(self) -> Failure | None:
         return next((each.failure for each in self._failing.values() if each.tries >= TRIES), None)
 
-    def failed(self, slot: Slot, failure: Failure, now: float, limits: Limits) -> FailingTask:
+    def failed(
+        self, slot: _Slot, worker: Worker, failure: Failure, now: float, limits: Limits
+    ) -> FailingTask[Episode, Worker]:
         failing = self.of(slot.task)
         if failing is None:
             failing = self._failing[slot.task] = FailingTask(slot.task, now, failure, probe=slot)
         failing.failure = failure
-        failing.workers.add(slot.worker)
+        failing.workers.add(worker)
         if slot is failing.probe:  # the others were begun with the first, and say nothing new
             failing.probe = None
             failing.failed_at = now
@@ -79,7 +99,7 @@ class Retries:
             failing.pause = min(longer, limits.outage_timeout * _LONGEST_PAUSE)
         return failing
 
-    def succeeded(self, task: Task) -> list[PooledEpisode]:
+    def succeeded(self, task: Task) -> list[Episode]:
         """Returns the episodes that waited for it."""
         failing = self.of(task)
         if failing is None:
@@ -88,11 +108,11 @@ class Retries:
         self.due.pop(failing, None)
         return list(failing.episodes)
 
-    def probe_with(self, failing: FailingTask, slot: Slot) -> None:
+    def probe_with(self, failing: FailingTask[Episode, Worker], slot: _Slot) -> None:
         failing.probe = slot
         self.due.pop(failing, None)
 
-    def discard(self, episode: PooledEpisode) -> None:
+    def discard(self, episode: Episode) -> None:
         if failing := self.of(episode.task):
             failing.episodes.pop(episode, None)
             if not failing.episodes:

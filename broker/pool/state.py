@@ -11,6 +11,7 @@ from enum import StrEnum, auto
 from broker.episodes import Attempt, Task
 from broker.pool.backoff import Breaker, Ceiling
 from broker.pool.clock import Clock
+from broker.pool.limits import Limits
 from broker.pool.quarantine import Quarantine
 from broker.pool.queue import FairQueue, Lane
 from broker.pool.retries import Retries
@@ -22,23 +23,6 @@ class SlotState(StrEnum):
     ACTIVE = auto()
     SCORING = auto()
     CLOSING = auto()
-
-
-@dataclass(frozen=True, slots=True)
-class Limits:
-    capacity: float
-    slots: int
-    """For a worker that does not say how many it has."""
-    max_queue: int
-    queue_timeout: float
-    deploy_timeout: float
-    call_timeout: float
-    idle_timeout: float
-    warm_timeout: float
-    max_deploys: int | None = None
-    """On one host. None leaves it to each worker."""
-    outage_timeout: float = 0.0
-    """How long failed deploys are tried again. With 0 they are not."""
 
 
 @dataclass(eq=False, slots=True)
@@ -101,8 +85,8 @@ class Bundle:
     workers: dict[str, PooledWorker] = field(default_factory=dict)
     lanes: dict[str, Lane] = field(default_factory=dict)
     queue: FairQueue[PooledEpisode] = field(default_factory=FairQueue)
-    retries: Retries = field(default_factory=Retries)
-    quarantine: Quarantine = field(default_factory=Quarantine)
+    retries: Retries[PooledEpisode, PooledWorker] = field(default_factory=Retries)
+    quarantine: Quarantine[PooledEpisode, PooledWorker] = field(default_factory=Quarantine)
     ceiling: Ceiling = field(default_factory=Ceiling)
     held: int = 0
     closing: int = 0

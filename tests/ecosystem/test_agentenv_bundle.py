@@ -146,6 +146,7 @@ async def test_warm_episodes_are_claimed_and_score_as_cold_ones_do(served, sessi
     await until_usage(served.broker, warm=1, held_slots=1)
     assert sandbox_folders(stack) < folders
     second = await scripted(Rollout(session, served.workshop, rows[1]))
+    assert len({reply.pop("broker_episode") for reply in (first, second, *cold)}) == 4
     assert [first, second] == cold
     assert min(reply["reward"] for reply in cold) > 0
     await until_nothing_is_left(stack)

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from broker.episodes import Task
 from broker.pool.effects import Deploy
+from broker.pool.limits import Limits
 from broker.pool.pool import Pool
-from broker.pool.state import Limits
 
 LIMITS = Limits(
     capacity=math.inf,

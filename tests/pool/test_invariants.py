@@ -9,9 +9,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from broker.episodes import Failure, Kind, Task
 from broker.pool.effects import Admit, Deploy, Grant, Mask, TearDown
+from broker.pool.limits import Limits
 from broker.pool.pool import Pool
 from broker.pool.queue import Share
-from broker.pool.state import Limits, SlotState
+from broker.pool.state import SlotState
 
 CAPS = {"a": math.inf, "b": math.inf, "capped": 2}
 picks, tasks = st.integers(0, 50), st.builds(Task, st.just("all"), st.integers(0, 7))

@@ -1,0 +1,20 @@
+"""A bundle's settings, as the pool reads them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    capacity: float
+    slots: int
+    """For a worker that does not say how many it has."""
+    max_queue: int
+    queue_timeout: float
+    deploy_timeout: float
+    call_timeout: float
+    idle_timeout: float
+    warm_timeout: float
+    max_deploys: int | None = None
+    """On one host. None leaves it to each worker."""
+    outage_timeout: float = 0.0
+    """How long failed deploys are tried again. With 0 they are not."""
