@@ -77,14 +77,18 @@ async def test_a_job_is_one_job_through_any_facade_and_gets_its_weight(stack, se
     broker = await stack.broker(f"--config={config}")
     jobs = {"light": [1, 1], "heavy": [2]}  # the light job has two facades; each job plays its own task
     facades = [(await stack.facade(broker, f"--job={job}", "--max-held=0"), i) for job in jobs for i in jobs[job]]
-    stack.switch("hold-deploy")
-    rollouts = [Rollout(session, facade, row(index)) for facade, index in facades for _ in range(500 * index)]
-    played = asyncio.gather(*(rollout.count_to(0) for rollout in rollouts))
-    await until_usage(broker, queued=1992)
-    stack.switch("hold-deploy", on=False)
-    await played
-    starts = Counter(words[2] for words in stack.events("start")[8:1008])
-    assert starts["2"] / starts["1"] == pytest.approx(3, rel=0.1)
+    async with Client(broker.address, job="first") as first, contextlib.AsyncExitStack() as every_slot:
+        for _ in range(8):
+            await every_slot.enter_async_context(first.play("", "all", 0))
+        await until(lambda: len(stack.events("start")) == 8)
+        rollouts = [Rollout(session, facade, row(index)) for facade, index in facades for _ in range(500 * index)]
+        await asyncio.gather(*(rollout.seed() for rollout in rollouts))
+        await until_usage(broker, queued=2000)
+
+    await until(lambda: len(stack.events("start")) == 16)
+    assert Counter(words[2] for words in stack.events("start")[8:]) == {"1": 2, "2": 6}
+    verdicts = await asyncio.gather(*(rollout.verify() for rollout in rollouts))
+    assert not any(verdict["mask_sample"] for verdict in verdicts)
 
 
 async def test_a_second_job_takes_the_next_free_slot_behind_two_thousand_rollouts(stack):
