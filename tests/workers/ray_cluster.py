@@ -83,6 +83,13 @@ def ray_cluster():
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def use_up_a_failure():
+    """A `worker_process_setup_hook`, which fails once for each file in $SETUP_FAILURES."""
+    for failure in Path(os.environ["SETUP_FAILURES"]).iterdir():
+        failure.unlink()
+        raise OSError("the node is not ready")
+
+
 def main():
     from ray.cluster_utils import Cluster
 

@@ -281,6 +281,37 @@ async def test_the_broker_starts_with_the_workers_that_fit(stack, cluster):
     assert len({worker["host"] for worker in await ready_workers(broker, 3)}) == 3
 
 
+def with_failing_setups(stack, count):
+    """Ray's own setting up of a worker's process fails, that many times."""
+    failures = stack.folder / "failures"
+    failures.mkdir()
+    for number in range(count):
+        (failures / str(number)).touch()
+    job = json.loads(stack.environment["RAY_JOB_CONFIG_JSON_ENV_VAR"])
+    job["runtime_env"]["env_vars"]["SETUP_FAILURES"] = str(failures)
+    job["runtime_env"]["worker_process_setup_hook"] = "tests.workers.ray_cluster.use_up_a_failure"
+    stack.environment["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps(job)
+
+
+async def test_a_node_that_fails_to_set_a_worker_up_at_first_does_not_end_the_start(stack, cluster):
+    with_failing_setups(stack, 2)
+
+    broker = await stack.broker(cluster.flag, "--workers=1")
+
+    assert "asking Ray for another worker" in broker.output
+    async with Client(broker.address) as client:
+        assert (await count(client)).reward == 2
+
+
+async def test_nodes_that_never_set_a_worker_up_end_the_start_with_the_cause(stack, cluster):
+    with_failing_setups(stack, 1000)
+
+    code, output = await stack.run("episode-broker", "serve", counting.SOURCE, "--listen=127.0.0.1:0", cluster.flag)
+
+    assert code == 1
+    assert "the node is not ready" in output.splitlines()[-1]
+
+
 async def test_a_reload_refuses_a_bad_request_and_moves_the_actors_to_a_new_bundle(stack, cluster, tmp_path):
     config, table = tmp_path / "broker.toml", f'source = "{counting.SOURCE}"\n'
     config.write_text(f"[bundles.old]\n{table}")

@@ -35,6 +35,10 @@ ID_PREFIX = "ray-"
 _CONNECT_TIMEOUT = 180.0
 _STRAGGLERS = 15.0
 """Seconds that start-up waits for Ray to place the rest of the minimum, once one worker is ready."""
+_NODE_HICCUP = 20.0
+"""Seconds that start-up asks again for actors that die before they are placed, as they may on a node that has just
+joined. Ray remembers a runtime environment's failure for 10 s."""
+_HICCUP_PAUSE = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +62,8 @@ class RayLauncher:
         self._exited_at = 0.0
         self._launched_at = time.monotonic()
         self._first_ready_at = math.inf
+        self._first_hiccup_at = math.inf
+        self._create_after = 0.0
         self._started = False
         self._failure: BrokerError | None = None
 
@@ -121,7 +127,8 @@ class RayLauncher:
                 case Placed(worker_id, node) if worker_id in self._actors and not self._worker_set.closing.is_set():
                     self._put_to_work(driver, worker_id, node)
                 case Ended(worker_id, cause) if worker_id in self._actors:
-                    self._ended(worker_id, cause)
+                    if not self._forgive(worker_id, cause):
+                        self._ended(worker_id, cause)
 
     def _put_to_work(self, driver: DriverLink, worker_id: str, node: str) -> None:
         worker_set = self._worker_set
@@ -131,6 +138,19 @@ class RayLauncher:
         assignment = replace(self._template, id=worker_id, bundle=worker_set.name, slots=slots, host=node)
         logs = LogOptions(log_level=self._options.log_level, log_json=self._options.log_json)
         driver.order(RunWorker(assignment, logs, self._options.drain_timeout))
+
+    def _forgive(self, worker_id: str, cause: str) -> bool:
+        """One failed start ends start-up, but an actor that was never placed says nothing about the bundle."""
+        if self._started or self._actors[worker_id].placed:
+            return False
+        now = time.monotonic()
+        self._first_hiccup_at = min(self._first_hiccup_at, now)
+        if now - self._first_hiccup_at > _NODE_HICCUP:
+            return False
+        log.warning("asking Ray for another worker, since one %s", cause, extra={"bundle": self._worker_set.name})
+        del self._actors[worker_id]
+        self._create_after = now + _HICCUP_PAUSE
+        return True
 
     def _ended(self, worker_id: str, cause: str) -> None:
         if not self._actors.pop(worker_id, _Actor()).placed:
@@ -180,6 +200,8 @@ class RayLauncher:
         ending = any(self._health(worker) is Health.GONE for worker in actors)
         pausing = time.monotonic() - self._exited_at < restart_pause(worker_set.failed_starts)
         if worker_set.failed_starts and (ending or pausing):
+            return
+        if time.monotonic() < self._create_after:
             return
         for _ in range(wanted - len(staying)):
             worker_id = ID_PREFIX + new_worker_id()
