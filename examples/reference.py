@@ -6,7 +6,9 @@
 import argparse
 import asyncio
 import json
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 
 from agent_env.bundle import BundleKind, parse_bundle, prepare_bundle
 from agent_env.store.routing import namespace_routing
@@ -62,4 +64,6 @@ if __name__ == "__main__":
     parser.add_argument("tasks", nargs="*", metavar="TASK", help="a task's id, such as day-07 (default: all)")
     parser.add_argument("--reward", default="value", help="the step whose score is printed")
     options = parser.parse_args()
-    print(json.dumps(rewards(options.tasks, options.reward), indent=2))
+    with redirect_stdout(sys.stderr):  # AgentEnv's servers log a request there now and then
+        earned = rewards(options.tasks, options.reward)
+    print(json.dumps(earned, indent=2))

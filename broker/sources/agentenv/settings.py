@@ -52,7 +52,8 @@ def configure(folder: Path, scratch: Path, sandboxes: Path, modules: Path) -> No
         lambda record: not (record.exc_info and isinstance(record.exc_info[1], ClientDisconnect))
     )
     # Each new proxy resets uvicorn's log level for a moment, in which the others announce themselves.
-    logging.getLogger("uvicorn.error").addFilter(lambda record: record.levelno >= logging.WARNING)
+    for name in ("uvicorn.error", "uvicorn.access"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.WARNING)
 
 
 def _move_state(home: Path) -> None:
