@@ -13,7 +13,10 @@ from broker.workers.process import run_worker
 
 
 def main() -> None:
-    assignment, scratch, logs = pickle.load(sys.stdin.buffer)
+    try:
+        assignment, scratch, logs = pickle.load(sys.stdin.buffer)
+    except EOFError:  # the broker was killed as it started this process
+        return
     scratch = replace(scratch, folder=scratch.folder.absolute())  # the source may change the working directory
     start_logging(logs)
     try:

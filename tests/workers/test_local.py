@@ -60,6 +60,10 @@ async def test_a_crash_at_start_up_is_one_line(stack):
     assert output.startswith('error: bundle "Counting": its worker exited with status 7')
 
 
+async def test_a_worker_whose_broker_died_before_telling_it_anything_ends_quietly(stack):
+    assert await stack.run("python", "-m", "broker.workers.child") == (0, "")
+
+
 async def test_rollouts_are_masked_while_no_worker_can_start_and_play_when_one_can(stack, session):
     broker = await stack.broker()
     facade = await stack.facade(broker)
