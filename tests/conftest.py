@@ -1,6 +1,7 @@
 import asyncio
 import os
 import resource
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -25,6 +26,8 @@ os.environ.update(
     DOCKER_HOST="unix:///nonexistent/episode-broker-tests.sock",
 )
 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+# A shell's background job ignores SIGINT, and so would the commands that the tests stop with it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):
