@@ -58,6 +58,9 @@ class PostRoute(APIRoute):
         # Every path is a tool's, so otherwise no GET could be a 404, which Gym takes to mean "not offered".
         if scope.get("method") != "POST":
             return Match.NONE, {}
+        # A tool call passes every other route first, so those are ruled out before the dearer regular expression.
+        if not (self.param_convertors or scope["path"].endswith(self.path)):
+            return Match.NONE, {}
         return super().matches(scope)
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:

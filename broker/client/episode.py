@@ -142,8 +142,10 @@ class Episode:
             return Step(Output.unknown_tool(tool), 0, 0)
         if len(arguments) > MAX_ARGUMENT_BYTES:
             return Step(Output.arguments_too_large(), 0, 0)
-        call = pb.Call(tool=tool, arguments=arguments, seen=seen, resends=resends, key=key)
-        reply = await self._ask(pb.Request(episode=self.id, call=call), len(arguments))
+        frame = pb.Request(episode=self.id)
+        codec.fill_call(frame.call, tool, arguments, seen, key)
+        frame.call.resends = resends
+        reply = await self._ask(frame, len(arguments))
         return Step(codec.decode_output(reply.output), reply.step, reply.id)
 
     def doubt(self, step: Step) -> None:

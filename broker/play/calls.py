@@ -66,10 +66,12 @@ class Record:
     output: bytes | None = None
     """Kept for resends, until later outputs push it out."""
 
-    def step(self) -> pb.Step:
+    def fill(self, step: pb.Step) -> None:
         call = self.call
-        message = pb.Call(tool=call.tool, arguments=call.arguments, seen=call.seen, key=call.key)
-        return pb.Step(number=self.number, client=call.client, request=call.id, call=message)
+        step.number = self.number
+        step.client = call.client
+        step.request = call.id
+        codec.fill_call(step.call, call.tool, call.arguments, call.seen, call.key)
 
     def has_content_of(self, other: Call) -> bool:
         return self.call.tool == other.tool and self.call.arguments == other.arguments

@@ -25,7 +25,7 @@ Any state may also go to ENDED with a failure. Each public method is an event: i
 
 import functools
 from collections.abc import Callable, Collection, Mapping
-from enum import Enum, auto
+from enum import StrEnum, auto
 from typing import Concatenate, NamedTuple, ParamSpec, Protocol, Self
 
 from broker.episodes import UNPLAYED, EpisodeFailed, Failure, Kind, Output
@@ -55,7 +55,7 @@ MAX_INBOX = 256
 _KEY_REUSED = codec.encode_output(Output("This Idempotency-Key was used for another call.", is_error=True, status=422))
 
 
-class PlayState(Enum):
+class PlayState(StrEnum):
     SEEDING = auto()
     """Its seed has not been answered, so nobody knows of it."""
     QUEUED = auto()
@@ -306,8 +306,7 @@ class Play:
         output = report.output.SerializeToString()
         self._ran += 1
         if self.calls.answer(record, output, now):
-            answered = pb.Answered(step=record.number, digest=record.digest)
-            self._effects.append(Write(pb.Event(answered=answered), binding=self.replay))
+            self._write_answer(record)
             self._acquit()
         if report.tools:
             self._offer(toolset(report.tools))
@@ -363,7 +362,9 @@ class Play:
     def _command(self) -> tuple[pb.Command, int]:
         if self.state is CALLING:
             record = self.calls.records[self._ran]
-            return pb.Command(step=record.step()), len(record.call.arguments)
+            command = pb.Command()
+            record.fill(command.step)
+            return command, len(record.call.arguments)
         assert self._verify
         score = pb.Verify(reply=self._verify.reply, request=self._verify.whole)
         return pb.Command(score=score), len(self._verify.reply) + len(self._verify.whole)
@@ -458,7 +459,15 @@ class Play:
             self._seeded = None
 
     def _write_call(self, record: Record) -> None:
-        self._effects.append(Write(pb.Event(called=record.step())))
+        entry = pb.Event()
+        record.fill(entry.called)
+        self._effects.append(Write(entry))
+
+    def _write_answer(self, record: Record) -> None:
+        entry = pb.Event()
+        entry.answered.step = record.number
+        entry.answered.digest = record.digest
+        self._effects.append(Write(entry, binding=self.replay))
 
     def _confirm(self, seed: Request) -> None:
         bundle = self._bundle

@@ -93,6 +93,16 @@ def decode_failure(failure: pb.Failure) -> Failure:
     return Failure(failure.kind, failure.reason)
 
 
+def fill_call(call: pb.Call, tool: str, arguments: bytes, seen: int | None, key: bytes) -> None:
+    """In place, since a message that is given to another's constructor is built twice."""
+    call.tool = tool
+    call.arguments = arguments
+    if seen is not None:
+        call.seen = seen
+    if key:
+        call.key = key
+
+
 def encode_output(output: Output) -> pb.Output:
     return pb.Output(
         text=_text(output.text),

@@ -19,7 +19,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from broker.console.text import describe
 from broker.episodes import (
@@ -134,19 +134,22 @@ class Player:
             elif self._next and not self._next.done():
                 self._next.set_result(None)
 
-    @contextlib.contextmanager
-    def _masking(self, phase: _Phase) -> Iterator[None]:
-        """Turns whatever the block raises into a failure. `close` may cancel the block."""
-        assert self._task
+    def _masking(self, phase: _Phase) -> Self:
+        """Turns whatever the `with` block raises into a failure. `close` may cancel the block."""
         self._phase = phase
-        try:
-            yield
-        except BaseException as error:
-            end_if_fork(error)
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        assert self._task
+        end_if_fork(error)
+        if error is not None:
             self._fail(error)
-        end_if_fork(None)
         while self._task.uncancel():
             pass
+        return True
 
     def _fail(self, error: BaseException) -> None:
         if self._outcome or self.closing_since is not None:
