@@ -86,13 +86,11 @@ class Connection(asyncio.Protocol):
             if message["type"] == "http.response.start":
                 head = _closing(message) if self.door and self.door.is_full else message
                 return
-            self._transport.gather()
             if head:
                 await send(head)
                 head = None
                 has_replied = True
             await send(message)
-            self._transport.flush()
             if not message.get("more_body"):
                 self._handler = None
                 self._idle_from = time.monotonic() + _REPLY_GRACE
@@ -166,32 +164,33 @@ def _closing(head: Message) -> Message:
 
 
 class _GatheringTransport:
-    """A transport that makes one write of all that it is given between `gather` and `flush`."""
+    """A transport that makes one write of all that it is given in a turn of the event loop.
 
-    __slots__ = ("_gathered", "_transport", "is_closing")
+    A batch of replies is then made first and written afterwards, which costs less than taking turns with the kernel.
+    """
+
+    __slots__ = ("_call_soon", "_gathered", "_transport", "is_closing")
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self.is_closing = transport.is_closing
         self._transport = transport
-        self._gathered: list[bytes] | None = None
-
-    def gather(self) -> None:
-        self._gathered = []
+        self._call_soon = asyncio.get_running_loop().call_soon
+        self._gathered: list[bytes] = []
 
     def write(self, data: bytes) -> None:
-        if self._gathered is not None:
-            self._gathered.append(data)
-        elif not self.is_closing():
-            self._transport.write(data)
-
-    def flush(self) -> None:
-        if self._gathered and not self.is_closing():
-            self._transport.writelines(self._gathered)
-        self._gathered = None
+        if not self._gathered:
+            self._call_soon(self._flush)
+        self._gathered.append(data)
 
     def close(self) -> None:
-        self.flush()
+        self._flush()
         self._transport.close()
+
+    def _flush(self) -> None:
+        gathered = self._gathered
+        self._gathered = []
+        if gathered and not self.is_closing():
+            self._transport.writelines(gathered)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)

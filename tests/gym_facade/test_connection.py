@@ -102,6 +102,15 @@ async def test_past_max_held_the_connection_ends_with_no_reply(wire, broker):
     assert (wire.is_closing(), wire.writes, broker.operations) == (True, [], ["step"])
 
 
+async def test_replies_are_written_in_order_before_a_later_request_is_hung_up_on(wire, broker):
+    broker.answers["step"] += [Step(Output("first"), 2, 1), Step(Output("second"), 3, 2), TooManyHeld()]
+    wire.deliver(3 * (post(step=1) + b"{}"))
+    await wire.settle()
+    replies = b"".join(wire.writes).split(b"HTTP/1.1 ")[1:]
+    assert [reply.partition(b"\r\n\r\n")[2] for reply in replies] == [b"first", b"second"]
+    assert wire.is_closing()
+
+
 @pytest.mark.parametrize("answered", [0, 1], ids=["the first of two", "the second of two"])
 async def test_a_request_is_withdrawn_when_its_caller_goes(wire, broker, answered):
     broker.answers["step"] += [Step(Output("ok"), 2, 1)] * answered + [NEVER]
