@@ -22,10 +22,22 @@ from broker.wire.stream import Break, Stream, heartbeat_for
 
 BROKER_TIMEOUT = 60.0
 _MAX_NOTICES = 1 << 16
-_PAUSE = 0.006
-"""A batch costs as much as several calls on each of four hops, and the hops after this one inherit its size."""
+_CROWD = 4
+_MIN_PAUSE = 0.006
+_MAX_PAUSE = 0.020
+_PAUSE_PER_FRAME = 0.0005
 
 log = logging.getLogger(__name__)
+
+
+def pause_after(frames: int) -> float:
+    """A batch costs as much as several calls on each of four hops, and the hops after this one inherit its size.
+
+    A larger batch keeps those hops busy for longer, so the next would spend much of a longer pause waiting anyway.
+    """
+    if frames < _CROWD:
+        return 0
+    return min(_MAX_PAUSE, max(_MIN_PAUSE, frames * _PAUSE_PER_FRAME))
 
 
 @dataclass(slots=True)
@@ -96,7 +108,7 @@ class Link:
         """Runs one stream to its end. Returns whether the broker answered its hello."""
         async with dial(self._address, self._credentials) as channel:
             call = BrokerServiceStub(channel).Play(metadata=self._credentials.metadata)  # type: ignore[no-untyped-call]
-            stream = Stream[pb.Request](call, pb.PlayRequest, self._hello.heartbeat, _PAUSE)
+            stream = Stream[pb.Request](call, pb.PlayRequest, self._hello.heartbeat, pause_after)
             self._stream = stream
             self._hello.stream += 1
             stream.send(pb.Request(hello=self._hello))

@@ -30,7 +30,6 @@ MAX_HEARTBEAT = 2.0
 PATIENCE = 5
 """Heartbeats that a peer may miss, unless it is known to block."""
 
-_CROWD = 4
 _SMALL_BYTES = 16 * 1024
 """Ordinary outputs are spared the cost of pieces and receipts."""
 _TINY_BYTES = 1024
@@ -40,6 +39,8 @@ _MAX_BATCH_BYTES = MIB
 """Of whole frames. The peer hears nothing until a batch has crossed, so batches grow only as the window does."""
 
 Frame = TypeVar("Frame", bound=Message)
+Pause = Callable[[int], float]
+"""Seconds to wait after a batch of so many frames, so that the next is larger."""
 
 
 class Break(NamedTuple):
@@ -76,8 +77,7 @@ def heartbeat_for(timeout: float) -> float:
 
 
 class Stream(Generic[Frame]):
-    def __init__(self, duplex: Duplex, batch: Callable[[], Any], heartbeat: float, pause: float = 0) -> None:
-        """`pause` is how long to wait after a crowded batch, so that the next is larger."""
+    def __init__(self, duplex: Duplex, batch: Callable[[], Any], heartbeat: float, pause: Pause | None = None) -> None:
         self.heartbeat = heartbeat
         self.patience = PATIENCE
         self.missed = 0
@@ -236,17 +236,22 @@ class Stream(Generic[Frame]):
             while self._unsent or self._receipt or self._has_pieces_due():
                 self._spoke = True
                 batch = self._next_batch()
-                crowded = len(batch.frames) >= _CROWD and not (self._unsent or self._backlog.lanes)
+                pause = self._pause_after(batch)
                 try:
                     await self._duplex.write(batch)
                 except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
                     return  # the reader learns why
-                if crowded and self._pause:
-                    await asyncio.sleep(self._pause)
+                if pause:
+                    await asyncio.sleep(pause)
             if self._finishing and not self._backlog.lanes:
                 self.cut("the stream was finished")
                 return
             self._wake.clear()
+
+    def _pause_after(self, batch: Any) -> float:
+        if self._pause is None or self._unsent or self._backlog.lanes:
+            return 0
+        return self._pause(len(batch.frames))
 
     def _has_pieces_due(self) -> bool:
         return bool(self._backlog.lanes) and self._window.is_open
