@@ -35,8 +35,6 @@ class Member:
     """Seconds that it may yet stay without a stream."""
     port: WorkerPort | None = None
     pid: int = 0
-    ours: bool = False
-    """A launcher of this broker's looks after it."""
     launched: bool = False
     """Just started by a launcher of ours, so that its failure to get ready is the bundle's."""
     was_ready: bool = False
@@ -58,6 +56,8 @@ class BundleWorkers:
         self._pool = loop.pool
         self._timeout = timeout
         self._reports = SlotReports(served, loop)
+        self._ours: set[str] = set()
+        """Those that a launcher of this broker's looks after, until they exit: one that was given up may come back."""
 
     def health(self, worker_id: str) -> Health:
         member = self.members.get(worker_id)
@@ -80,13 +80,13 @@ class BundleWorkers:
 
     def expect(self, worker_id: str, grace: float) -> None:
         """A launcher has started this worker."""
-        member = self.enrol(worker_id, grace)
-        member.ours = True
-        member.launched = True
+        self._ours.add(worker_id)
+        self.enrol(worker_id, grace).launched = True
 
     def adopt(self, worker_id: str) -> None:
         """The broker's last run launched this worker."""
-        self.enrol(worker_id).ours = True
+        self._ours.add(worker_id)
+        self.enrol(worker_id)
 
     def join(self, port: WorkerPort, join: pb.Join) -> Member:
         member = self.enrol(join.worker)
@@ -170,6 +170,7 @@ class BundleWorkers:
                     self._pool.discard(slot, self._loop.now)
 
     def exited(self, worker_id: str, cause: str) -> None:
+        self._ours.discard(worker_id)
         if member := self.members.get(worker_id):
             self._lose(member, f"it {cause}.")
 
@@ -199,7 +200,7 @@ class BundleWorkers:
         """Dismisses the workers. With `only_ours`, hand-started ones are left to wait for the next broker."""
         self.closed = True
         for member in list(self.members.values()):
-            if member.ours or not only_ours:
+            if member.worker.id in self._ours or not only_ours:
                 self._remove(member)
 
     def _lose(self, member: Member, cause: str) -> None:

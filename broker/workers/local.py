@@ -70,7 +70,9 @@ class LocalLauncher:
 
     async def _look_at(self, worker_id: str, child: _Child) -> None:
         cause = child.exit_cause()
-        if cause is None and self._worker_set.health(worker_id) is Health.GONE:
+        if self._worker_set.health(worker_id) is not Health.GONE:
+            child.gone_since = None  # it may have come back
+        elif cause is None:
             child.gone_since = child.gone_since or time.monotonic()
             if time.monotonic() - child.gone_since > EXIT_GRACE:
                 cause = "was ended"

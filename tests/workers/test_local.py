@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 import signal
 
@@ -41,6 +42,20 @@ async def test_a_frozen_worker_gets_no_new_work_and_keeps_its_own_if_it_wakes_in
     await asyncio.gather(*(Rollout(session, facade).count_to(1) for _ in range(6)))
     os.kill(frozen, signal.SIGCONT)
     assert (await rollout.verify())["reward"] == 1
+
+
+async def test_the_broker_ends_after_a_worker_that_it_had_given_up_has_woken(stack):
+    broker = await stack.broker("--worker-timeout=4")
+    [old] = await workers(broker)
+    os.kill(old["pid"], signal.SIGSTOP)
+    await until(lambda: "lost a worker" in broker.output)
+    with contextlib.suppress(ProcessLookupError):  # on a busy host the broker has ended it by now
+        os.kill(old["pid"], signal.SIGCONT)
+    await until(lambda: workers(broker, "ready"))
+    broker.signal(signal.SIGINT)
+    assert await broker.ended() == 0
+    assert not is_running(old["pid"])
+    assert not leftovers(stack)
 
 
 @pytest.mark.parametrize("hang", ["call", "score"])

@@ -167,6 +167,8 @@ class RayLauncher:
                     if now - actor.gone_since > EXIT_GRACE:
                         driver.order(Kill(worker_id))
                         self._ended(worker_id, "was ended")
+                else:
+                    actor.gone_since = None  # it may have come back
             self._keep(driver, self._wanted(now))
             if not self._started:
                 self._started = self._enough_to_start(now)
