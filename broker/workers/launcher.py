@@ -23,6 +23,18 @@ class Health(StrEnum):
     """Dismissed, refused or given up for lost. Its launcher ends it, if it has not ended."""
 
 
+class ExitGrace:
+    """Times one worker's `EXIT_GRACE`. A worker that comes back has all of it again."""
+
+    def __init__(self) -> None:
+        self._gone_since = math.inf
+
+    def has_run_out(self, health: Health, now: float) -> bool:
+        """Ask at every poll, whatever the health."""
+        self._gone_since = min(self._gone_since, now) if health is Health.GONE else math.inf
+        return now - self._gone_since > EXIT_GRACE
+
+
 class WorkerSet(Protocol):
     """One bundle's workers, as the broker sees them."""
 

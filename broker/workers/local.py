@@ -11,11 +11,11 @@ import pickle
 import subprocess
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from broker.console.options import ENV_PREFIX, LogOptions
-from broker.workers.launcher import DIAL_TIMEOUT, EXIT_GRACE, POLL_INTERVAL, Health, WorkerSet, restart_pause
+from broker.workers.launcher import DIAL_TIMEOUT, POLL_INTERVAL, ExitGrace, Health, WorkerSet, restart_pause
 from broker.workers.marks import MARKER, set_limit_mark
 from broker.workers.scratch import Owner, Scratch, is_alive, new_worker_id
 from broker.workers.worker import Assignment
@@ -32,7 +32,7 @@ class _Child:
     """None if an earlier broker started it."""
     survivor: Owner | None = None
     """Read once, since its record may be removed while it runs."""
-    gone_since: float | None = None
+    grace: ExitGrace = field(default_factory=ExitGrace)
     folder_seen_at: float = 0.0
     keeps_files: bool = False
 
@@ -70,12 +70,9 @@ class LocalLauncher:
 
     async def _look_at(self, worker_id: str, child: _Child) -> None:
         cause = child.exit_cause()
-        if self._worker_set.health(worker_id) is not Health.GONE:
-            child.gone_since = None  # it may have come back
-        elif cause is None:
-            child.gone_since = child.gone_since or time.monotonic()
-            if time.monotonic() - child.gone_since > EXIT_GRACE:
-                cause = "was ended"
+        health = self._worker_set.health(worker_id)
+        if cause is None and child.grace.has_run_out(health, time.monotonic()):
+            cause = "was ended"
         if cause:
             await asyncio.to_thread(child.scratch.reap)
             if child.process:
@@ -83,7 +80,7 @@ class LocalLauncher:
             del self._children[worker_id]
             self._exited_at = time.monotonic()
             self._worker_set.exited(worker_id, cause)
-        elif self._worker_set.health(worker_id) is Health.READY:
+        elif health is Health.READY:
             await self._look_at_folder(worker_id, child)
 
     async def _look_at_folder(self, worker_id: str, child: _Child) -> None:

@@ -16,13 +16,13 @@ import logging
 import math
 import time
 from collections.abc import Coroutine
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from broker.console.options import LogOptions
 from broker.episodes import BrokerError
 from broker.settings import BrokerOptions
-from broker.workers.launcher import DIAL_TIMEOUT, EXIT_GRACE, POLL_INTERVAL, Health, WorkerSet, restart_pause
+from broker.workers.launcher import DIAL_TIMEOUT, POLL_INTERVAL, ExitGrace, Health, WorkerSet, restart_pause
 from broker.workers.ray.dial_back import address_to_dial
 from broker.workers.ray.driver_link import DriverLink, start_driver
 from broker.workers.ray.messages import Connect, Connected, ConnectFailed, Create, Ended, Kill, Placed, RunWorker
@@ -46,7 +46,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Actor:
     placed: bool = False
-    gone_since: float | None = None
+    grace: ExitGrace = field(default_factory=ExitGrace)
 
 
 class RayLauncher:
@@ -162,13 +162,9 @@ class RayLauncher:
         while True:
             now = time.monotonic()
             for worker_id, actor in list(self._actors.items()):
-                if self._health(worker_id) is Health.GONE:
-                    actor.gone_since = actor.gone_since or now
-                    if now - actor.gone_since > EXIT_GRACE:
-                        driver.order(Kill(worker_id))
-                        self._ended(worker_id, "was ended")
-                else:
-                    actor.gone_since = None  # it may have come back
+                if actor.grace.has_run_out(self._health(worker_id), now):
+                    driver.order(Kill(worker_id))
+                    self._ended(worker_id, "was ended")
             self._keep(driver, self._wanted(now))
             if not self._started:
                 self._started = self._enough_to_start(now)
