@@ -102,6 +102,8 @@ def main():
             if verb == "head":
                 options["_system_config"] = {"enable_worker_prestart": False, "prestart_worker_first_driver": False}
             if verb in ("head", "add"):
+                # A node unpacks a job's files afresh. In a shared folder, it would remove them under another's actor.
+                options["runtime_env_dir_name"] = f"runtime_resources_{secrets.token_hex(4)}"
                 node = cluster.add_node(**NODE | options)
                 nodes[answer := node.node_id] = node
             elif verb == "remove":
