@@ -1,0 +1,1 @@
+"""The `fork` sandbox: plays a Python server that has a Dockerfile, with no Docker. It knows nothing of AgentEnv."""
