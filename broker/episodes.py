@@ -26,6 +26,7 @@ MAX_ID_LENGTH = 4096
 MAX_TOOLS = 4096
 MAX_REASON_LENGTH = 2000  # Gym's own limit on a failure's reason
 
+FAST_LANE = "the fast lane"
 END_TURN = "end_turn"
 GYM_ROUTES = frozenset({"verify", "seed_session", "close_session", "aggregate_metrics", "reverify_mode", "mcp"})
 """Gym posts a call to the path that is the tool's name, so it can call no tool with one of these."""
@@ -135,6 +136,8 @@ class Task:
     """How many turns an episode has, or 0 if the source cannot know."""
     row: bytes = b""
     """The row as JSON. Only a source whose catalog sets `whole_rows` is given it."""
+    lane: str = ""
+    """Set only by the AgentEnv source, for `check`: `FAST_LANE`, or why the task takes the episode API."""
 
     @classmethod
     def named_by(cls, row: Mapping[str, Any], whole: bytes = b"") -> Self:

@@ -32,12 +32,13 @@ DEFAULT_SLOTS = 8
 CALL_TIMEOUT = 600.0
 DRAIN_TIMEOUT = 20.0
 _AGENTENV_WORKERS = 2
-"""AgentEnv spends half a second of its player's CPU on an episode, so one worker would be the bottleneck."""
+"""AgentEnv's steps and a bundle's verifiers run in the worker, so a single one would be the bottleneck."""
 _BUNDLE_NAME = re.compile(r"[^=/:]+")
 
 
 class SourceOptions(Options):
-    sandbox: str = option("", "NAME", "where AgentEnv deploys, such as local")
+    sandbox: str = option("", "NAME", "where AgentEnv deploys, such as local, or fork for no Docker")
+    episode_api: bool = option(False, "", "play every AgentEnv task through its episode API, none in the fast lane")
     reward: str = option("", "STEP", "the score that is the reward, or a weighted sum such as a=0.7,b=0.3")
 
 
@@ -77,7 +78,8 @@ class BundleTable(BundleOptions):
 
     @property
     def spec(self) -> SourceSpec:
-        return SourceSpec(self.source, self.sandbox, self.reward)
+        wait = self.deploy_timeout + self.warm_timeout + self.idle_timeout + self.call_timeout
+        return SourceSpec(self.source, self.sandbox, self.reward, self.episode_api, wait)
 
 
 class JobTable(Options):

@@ -105,6 +105,8 @@ class BundleWorkers:
             source=table.source,
             sandbox=table.sandbox,
             reward=table.reward,
+            episode_api=table.episode_api,
+            sandbox_wait=table.spec.sandbox_wait,
             heartbeat=port.heartbeat,
             fenced=[slot for slot in join.held if slot not in member.worker.held],
             wants_catalog=self.served.index is None,

@@ -124,7 +124,9 @@ class Broker:
                 raise BrokerError(f"{name.replace('_', '-')} cannot change without a restart. Put it back, or restart.")
         for name, table in settings.bundles.items():
             if name in self.core.bundles and table.spec != self.core.bundles[name].table.spec:
-                raise BrokerError(f'the source, sandbox or reward of "{name}" has changed. Serve it under a new name.')
+                raise BrokerError(
+                    f'the source, sandbox or reward of "{name}" has changed, or its lane. Serve it under a new name.'
+                )
         self._launchers.check(settings.bundles)
 
     async def _digests(self, settings: Settings) -> dict[str, str]:

@@ -8,7 +8,7 @@ import importlib
 import importlib.util
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -45,6 +45,9 @@ class SourceSpec:
     source: str
     sandbox: str = ""
     reward: str = ""
+    episode_api: bool = False
+    sandbox_wait: float = field(default=0.0, compare=False)
+    """Seconds for which the broker's timeouts may keep a sandbox waiting, on top of its episode's play."""
 
     def __post_init__(self) -> None:
         if os.path.expanduser(self.source).startswith("~"):
@@ -128,7 +131,14 @@ class SourceSpec:
                     )
                 from broker.sources.agentenv import AgentEnvSource
 
-                return AgentEnvSource(self.source, self.sandbox, self.reward, scratch)
+                return AgentEnvSource(
+                    self.source,
+                    self.sandbox,
+                    self.reward,
+                    scratch,
+                    episode_api=self.episode_api,
+                    sandbox_wait=self.sandbox_wait,
+                )
 
     def load_error(self, error: BaseException) -> BrokerError:
         fix = "Correct that; `serve --log-level debug` shows the traceback."

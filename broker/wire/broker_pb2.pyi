@@ -17,7 +17,7 @@ REFUSAL_NEEDS_WHOLE: Refusal
 REFUSAL_TOO_MANY_HELD: Refusal
 
 class Task(_message.Message):
-    __slots__ = ("split", "index", "task_id", "prompt", "system_prompt", "toolset", "turns", "row")
+    __slots__ = ("split", "index", "task_id", "prompt", "system_prompt", "toolset", "turns", "row", "lane")
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TASK_ID_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +26,7 @@ class Task(_message.Message):
     TOOLSET_FIELD_NUMBER: _ClassVar[int]
     TURNS_FIELD_NUMBER: _ClassVar[int]
     ROW_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
     split: str
     index: int
     task_id: str
@@ -34,7 +35,8 @@ class Task(_message.Message):
     toolset: str
     turns: int
     row: bytes
-    def __init__(self, split: _Optional[str] = ..., index: _Optional[int] = ..., task_id: _Optional[str] = ..., prompt: _Optional[str] = ..., system_prompt: _Optional[str] = ..., toolset: _Optional[str] = ..., turns: _Optional[int] = ..., row: _Optional[bytes] = ...) -> None: ...
+    lane: str
+    def __init__(self, split: _Optional[str] = ..., index: _Optional[int] = ..., task_id: _Optional[str] = ..., prompt: _Optional[str] = ..., system_prompt: _Optional[str] = ..., toolset: _Optional[str] = ..., turns: _Optional[int] = ..., row: _Optional[bytes] = ..., lane: _Optional[str] = ...) -> None: ...
 
 class Catalog(_message.Message):
     __slots__ = ("tasks", "whole_rows", "any_tool", "heavy", "components")
@@ -333,7 +335,7 @@ class Step(_message.Message):
     def __init__(self, number: _Optional[int] = ..., client: _Optional[str] = ..., request: _Optional[int] = ..., call: _Optional[_Union[Call, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("bundle", "source", "sandbox", "reward", "heartbeat", "fenced", "wants_catalog", "open_timeout", "takes_pages")
+    __slots__ = ("bundle", "source", "sandbox", "reward", "heartbeat", "fenced", "wants_catalog", "open_timeout", "takes_pages", "episode_api", "sandbox_wait")
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
@@ -343,6 +345,8 @@ class Welcome(_message.Message):
     WANTS_CATALOG_FIELD_NUMBER: _ClassVar[int]
     OPEN_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     TAKES_PAGES_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_API_FIELD_NUMBER: _ClassVar[int]
+    SANDBOX_WAIT_FIELD_NUMBER: _ClassVar[int]
     bundle: str
     source: str
     sandbox: str
@@ -352,7 +356,9 @@ class Welcome(_message.Message):
     wants_catalog: bool
     open_timeout: float
     takes_pages: bool
-    def __init__(self, bundle: _Optional[str] = ..., source: _Optional[str] = ..., sandbox: _Optional[str] = ..., reward: _Optional[str] = ..., heartbeat: _Optional[float] = ..., fenced: _Optional[_Iterable[int]] = ..., wants_catalog: bool = ..., open_timeout: _Optional[float] = ..., takes_pages: bool = ...) -> None: ...
+    episode_api: bool
+    sandbox_wait: float
+    def __init__(self, bundle: _Optional[str] = ..., source: _Optional[str] = ..., sandbox: _Optional[str] = ..., reward: _Optional[str] = ..., heartbeat: _Optional[float] = ..., fenced: _Optional[_Iterable[int]] = ..., wants_catalog: bool = ..., open_timeout: _Optional[float] = ..., takes_pages: bool = ..., episode_api: bool = ..., sandbox_wait: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("slot", "step", "tools", "join", "ready", "broken", "leave", "started", "full", "output", "verdict", "failure", "closed", "page")

@@ -30,6 +30,7 @@ def encode_task(task: Task) -> pb.Task:
         toolset=task.toolset,
         turns=task.turns,
         row=task.row,
+        lane=valid(task.lane),
     )
 
 
@@ -44,7 +45,15 @@ def decode_reference(task: pb.Task) -> Task:
 
 def decode_task(task: pb.Task) -> Task:
     return Task(
-        task.split, task.index, task.task_id, task.prompt, task.system_prompt, task.toolset, task.turns, task.row
+        split=task.split,
+        index=task.index,
+        task_id=task.task_id,
+        prompt=task.prompt,
+        system_prompt=task.system_prompt,
+        toolset=task.toolset,
+        turns=task.turns,
+        row=task.row,
+        lane=task.lane,
     )
 
 

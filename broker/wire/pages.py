@@ -67,6 +67,8 @@ async def digest_of(catalog: Catalog) -> str:
     """The SHA-256 of the catalog as one message, whose bytes are those of its tasks and then those of the rest."""
     digest = hashlib.sha256()
     async for page in pages_of(catalog.tasks):
+        for task in page:
+            task.lane = ""  # workers agree on their tasks, whichever lane each can play them in
         digest.update(pb.Catalog(tasks=page).SerializeToString(deterministic=True))
     digest.update(encode_without_tasks(catalog).SerializeToString(deterministic=True))
     return digest.hexdigest()

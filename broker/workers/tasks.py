@@ -30,6 +30,7 @@ def sound_task(task: Task) -> Task:
         toolset=_name("toolset", task.toolset, MAX_ID_LENGTH),
         turns=_turns(task.turns),
         row=task.row if isinstance(task.row, bytes) else b"",  # only its own source reads it, in the original
+        lane=task.lane,
     )
 
 

@@ -230,7 +230,7 @@ class Worker:
                     self._report(pb.Report(slot=slot, closed=codec.SIGNAL))
 
     async def _get_ready(self, welcome: pb.Welcome, stream: Stream[pb.Report]) -> None:
-        spec = SourceSpec(welcome.source, welcome.sandbox, welcome.reward)
+        spec = SourceSpec(welcome.source, welcome.sandbox, welcome.reward, welcome.episode_api, welcome.sandbox_wait)
         try:
             if self._spec not in (None, spec):
                 raise BrokerError(f'the source of bundle "{welcome.bundle}" has changed. Start the worker again.')

@@ -41,7 +41,8 @@ class ExportOptions(DialOptions):
         f"most calls of the model in a rollout (default: from the tasks' max_turns, else {DEFAULT_MAX_STEPS})",
     )
     replicas: Positive | None = option(None, "N", "with --broker, have NeMo RL run Gym on this many nodes, as a shard")
-    sandbox: str = option("", "NAME", "for the server's own broker: where AgentEnv deploys, such as local")
+    sandbox: str = option("", "NAME", "for the server's own broker: where AgentEnv deploys, such as local or fork")
+    episode_api: bool = option(False, "", "for the server's own broker: play no AgentEnv task in the fast lane")
     reward: str = option("", "STEP", "for the server's own broker: the score that is the reward")
     capacity: Positive | None = option(None, "N", "for the server's own broker: most episodes at once")
     replay: bool = option(False, "", "for the server's own broker: deploy a lost episode again and repeat its calls")
@@ -56,7 +57,7 @@ class ExportOptions(DialOptions):
         return self._given("job", "mcp", *(DialOptions.model_fields if self.broker else ()))
 
     def for_own_broker(self) -> dict[str, Any]:
-        return self._given("sandbox", "reward", "capacity", "replay")
+        return self._given("sandbox", "episode_api", "reward", "capacity", "replay")
 
     def _given(self, *names: str) -> dict[str, Any]:
         return self.model_dump(mode="json", include=set(names), exclude_defaults=True)

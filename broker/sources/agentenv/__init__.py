@@ -1,6 +1,7 @@
-"""An AgentEnv bundle as a source, played through AgentEnv's episode API and set up only through its public settings.
+"""An AgentEnv bundle as a source, played in the fast lane or through AgentEnv's episode API.
 
-AgentEnv's settings belong to the whole process, so a process opens one of these.
+AgentEnv promises nothing between versions, so no module outside this package imports it. Its settings belong to the
+whole process, so a process opens one of these.
 """
 
 import asyncio
@@ -10,11 +11,12 @@ from pathlib import Path
 from agent_env.bundle import BundleError
 from agent_env.store.routing import namespace_routing
 
-from broker.episodes import BrokerError, Catalog, Task
+from broker.episodes import FAST_LANE, BrokerError, Catalog, Task
+from broker.sources.agentenv.api_run import ApiRun
 from broker.sources.agentenv.bundle import PreparedBundle, locate, scoring_steps
 from broker.sources.agentenv.episode import AgentEnvEpisode
 from broker.sources.agentenv.poll_relay import PollRelay
-from broker.sources.agentenv.run import Run
+from broker.sources.agentenv.run import Run, Setting
 from broker.sources.agentenv.sandboxes import Sandboxes
 from broker.sources.agentenv.settings import configure
 from broker.sources.protocol import Episode, Source
@@ -22,13 +24,17 @@ from broker.sources.reward import Reward
 
 
 class AgentEnvSource(Source):
-    def __init__(self, source: str, sandbox: str, reward: str, scratch: Path) -> None:
+    def __init__(
+        self, source: str, sandbox: str, reward: str, scratch: Path, *, episode_api: bool, sandbox_wait: float
+    ) -> None:
         self._source = source
         self._sandbox = sandbox or None
         self._reward = Reward.parse(reward)
         self._scratch = scratch.resolve()
         self._sandboxes = Sandboxes(self._scratch / "sandboxes")
         self._modules = self._scratch / "verifiers"
+        self._episode_api = episode_api
+        self._setting = Setting(self._sandbox, sandbox_wait, self._sandboxes, self._modules)
         self._relay = PollRelay()
         self._cleanup = AsyncExitStack()
 
@@ -45,9 +51,9 @@ class AgentEnvSource(Source):
         original = self._bundle.original(task)
         # A verifier may record further scores beside its own, and those do not make its own ambiguous.
         reward = self._reward if self._reward.weights else Reward(dict.fromkeys(scoring_steps(original), 1.0))
-        episode = AgentEnvEpisode(Run(original, self._relay, self._sandboxes, self._modules), reward)
+        episode = AgentEnvEpisode(self._run_of(task), reward)
         try:
-            await episode.begin(self._sandbox)
+            await episode.begin()
         except BaseException:
             await episode.close()
             raise
@@ -56,12 +62,20 @@ class AgentEnvSource(Source):
     async def close(self) -> None:
         await self._cleanup.aclose()
 
+    def _run_of(self, task: Task) -> Run:
+        original = self._bundle.original(task)
+        if task.lane != FAST_LANE:
+            return ApiRun(original, self._setting, self._relay)
+        from broker.sources.agentenv.fast_run import FastRun  # only on a version of AgentEnv that it knows
+
+        return FastRun(original, self._setting)
+
     def _prepare(self) -> PreparedBundle:
         try:
             folder, id_root = locate(self._source)
             configure(folder, self._scratch, self._sandboxes.root, self._modules)
             with namespace_routing():
-                return PreparedBundle(folder, id_root, self._sandbox, self._reward)
+                return PreparedBundle(folder, id_root, self._sandbox, self._reward, episode_api=self._episode_api)
         except BrokerError:
             raise
         except Exception as error:  # preparing runs the bundle's own code, which may raise anything

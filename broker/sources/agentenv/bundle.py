@@ -15,6 +15,7 @@ from agent_env.task import EpisodeError, EpisodeSpec
 from agent_env.task import Task as AgentEnvTask
 
 from broker.episodes import BrokerError, Task
+from broker.sources.agentenv.lanes import lane_of
 from broker.sources.reward import Reward
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ def scoring_steps(task: AgentEnvTask) -> list[str]:
 class PreparedBundle:
     """A bundle written to AgentEnv's stores. Namespace routing must be on."""
 
-    def __init__(self, folder: Path, id_root: str, sandbox: str | None, reward: Reward) -> None:
+    def __init__(self, folder: Path, id_root: str, sandbox: str | None, reward: Reward, *, episode_api: bool) -> None:
         entries = parse_bundle(folder, id_root=id_root).entries
         evals = [entry.name for entry in entries if entry.kind is BundleKind.EVAL]
         if _ALL in evals:
@@ -56,7 +57,7 @@ class PreparedBundle:
         self._originals = {entry.name: original for entry, original in prepared.tasks}
         for name, original in self._originals.items():
             try:
-                playable[original.id] = _describe(name, original, reward)
+                playable[original.id] = _describe(name, original, reward, episode_api=episode_api)
             except EpisodeError as refusal:
                 refusals.append(str(refusal).replace(original.id, name))
         if not playable:
@@ -76,7 +77,7 @@ class PreparedBundle:
         return self._originals[task.task_id]
 
 
-def _describe(name: str, original: AgentEnvTask, reward: Reward) -> Task:
+def _describe(name: str, original: AgentEnvTask, reward: Reward, *, episode_api: bool) -> Task:
     prompts = EpisodeSpec.from_task(original).prompts
     first_prompt, first_system_prompt = prompts[0]
     steps = [step.to_dict() for step in original.steps]
@@ -96,4 +97,5 @@ def _describe(name: str, original: AgentEnvTask, reward: Reward) -> Task:
         system_prompt=first_system_prompt or "",
         toolset=hashlib.sha256(json.dumps(deploys, sort_keys=True).encode()).hexdigest()[:16],
         turns=0 if open_ended else len(prompts),
+        lane=lane_of(original.steps, episode_api=episode_api),
     )

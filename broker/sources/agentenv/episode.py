@@ -1,15 +1,8 @@
 """An AgentEnv run as an episode. It tells the model's mistakes from the environment's, which AgentEnv does not."""
 
-from typing import Any
-
-import httpx
-from agent_env.task import EpisodeError
-from agent_env.task.episode import Turn
-
-from broker.episodes import END_TURN, Answer, EpisodeFailed, Kind, Output, Tool, Verdict
-from broker.sources.agentenv.run import NO_DEADLINE_SECONDS, Run
-from broker.sources.content import output_from_blocks
-from broker.sources.protocol import BadArguments, Episode
+from broker.episodes import END_TURN, Answer, EpisodeFailed, Kind, Output, Verdict
+from broker.sources.agentenv.run import Run, Turn
+from broker.sources.protocol import Episode
 from broker.sources.reward import Reward
 from broker.sources.tool_faults import raise_if_unreached, shallow_arguments
 from broker.sources.turns import END_TURN_TOOL, ENDED, parse_response, turn_output
@@ -21,8 +14,8 @@ class AgentEnvEpisode(Episode):
         self._reward = reward
         self._turn: Turn | None = None
 
-    async def begin(self, sandbox: str | None) -> None:
-        await self._run.start(sandbox)
+    async def begin(self) -> None:
+        await self._run.start()
         try:
             if await self._open_next_turn() is None:
                 raise EpisodeFailed(Kind.DEPLOY_FAILED, "the run ended before the model's first turn.")
@@ -43,30 +36,21 @@ class AgentEnvEpisode(Episode):
             return turn_output(following.prompt, following.system_prompt if changed else None)
         if all(tool != offered.name for offered in self.tools):
             return Output.unknown_tool(tool)
-        return await self._call(tool, shallow_arguments(arguments))
+        output = await turn.call(tool, shallow_arguments(arguments))
+        raise_if_unreached(tool, output)
+        if output.is_error:
+            await self._run.check_alive()
+        return output
 
     async def score(self, answer: Answer) -> Verdict:
         reply = answer.reply
         while self._turn is not None:
             await self._end(self._turn, reply)
             reply = ""
-        return self._reward.verdict(await self._run.scores())
+        return self._reward.verdict(self._run.scores())
 
     async def close(self) -> None:
         await self._run.close()
-
-    async def _call(self, tool: str, arguments: dict[str, Any]) -> Output:
-        try:
-            result = await self._client.call(tool, arguments)
-        except (EpisodeError, httpx.HTTPError) as error:
-            if isinstance(error, EpisodeError) and tool == "bash" and not isinstance(arguments.get("command"), str):
-                raise BadArguments('"command" must be a string.') from None
-            raise Run.failure(Kind.LOST, f'the call to "{tool}"', error) from error
-        output = output_from_blocks(result.content, is_error=result.isError)
-        raise_if_unreached(tool, output)
-        if output.is_error:
-            await self._run.check_alive()
-        return output
 
     async def _end(self, turn: Turn, reply: str) -> Turn | None:
         # Later steps would fail on a dead environment too, but under another name, and replay would not rescue it.
@@ -80,14 +64,11 @@ class AgentEnvEpisode(Episode):
         if turn is None:
             return None
         try:
-            # The client holds nothing open, so the task that enters it need not be the one that calls it.
-            async with turn.tools(timeout=NO_DEADLINE_SECONDS) as self._client:
-                listed = self._client.list()
-        except (EpisodeError, httpx.HTTPError) as error:
+            offered = await turn.list_tools()
+        except EpisodeFailed:
             await self._run.check_alive()
-            raise Run.failure(Kind.ENVIRONMENT_ERROR, "listing the tools", error) from error
-        if any(tool.name == END_TURN for tool in listed):
+            raise
+        if any(tool.name == END_TURN for tool in offered):
             raise EpisodeFailed(Kind.ENVIRONMENT_ERROR, f'the environment has a tool named "{END_TURN}". Rename it.')
-        offered = [Tool(tool.name, tool.description or "", tool.inputSchema or {"type": "object"}) for tool in listed]
         self.tools = [*offered, END_TURN_TOOL]
         return turn

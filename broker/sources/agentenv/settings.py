@@ -14,6 +14,8 @@ from agent_env.store.local_state import ensure_state_dir
 from agent_env.store.object_store import LocalFilesystemObjectStore
 from starlette.requests import ClientDisconnect
 
+from broker.sources.agentenv.tls import share_context
+
 # AgentEnv imports these during its first episode, which would stall every other one on the event loop.
 _LAZY_IMPORTS = (
     "a2a.server.apps",
@@ -40,6 +42,7 @@ def configure(folder: Path, scratch: Path, sandboxes: Path, modules: Path) -> No
         os.environ["AGENT_ENV_CONFIG"] = os.environ.get("AGENT_ENV_CONFIG") or str(config)
         sys.path.append(str(folder))
     os.environ["AGENT_ENV_LOCAL_SANDBOX_DIR"] = str(sandboxes)
+    share_context()
     reset_config()
     _move_state(scratch / "state")
     get_config().sandbox_registry()  # imports every provider

@@ -11,13 +11,13 @@ import inspect
 import os
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from agent_env.artifact import FileArtifact
-from agent_env.task_step.context import TaskStepContext
+from agent_env.task_step.context import PromptResponse, TaskStepContext
 from agent_env.task_step.task_steps.verifiers.env_outcome_verifier import EnvOutcomeVerifierTaskStep, aggregate_score
 from agent_env.task_step.task_steps.verifiers.run_context import load_run_context
 
@@ -32,6 +32,8 @@ class VerifierExited(Exception):
 class Verifier(EnvOutcomeVerifierTaskStep):
     modules: Path
     """A folder on the import path."""
+    load_run: Callable[[TaskStepContext, PromptResponse | None], Awaitable[object]] = staticmethod(load_run_context)
+    """Gives the `run` that a script may ask for."""
 
     async def execute(self, context: TaskStepContext) -> TaskStepContext:
         task = asyncio.current_task()
@@ -57,7 +59,7 @@ class Verifier(EnvOutcomeVerifierTaskStep):
         with _imported(script, self.modules) as module:
             if "run" not in inspect.signature(module.verify).parameters:
                 return await module.verify(urls[0])
-            run = await load_run_context(context, self._graded_prompt(context))
+            run = await self.load_run(context, self._graded_prompt(context))
             return await module.verify(urls[0], run=run)
 
 
