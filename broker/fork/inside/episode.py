@@ -1,0 +1,56 @@
+"""An episode's process, once it is separated: it runs the server, and tells the worker when that listens."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+
+from . import ports
+from .command import Command
+from .plan import Plan
+
+LISTENING = b"listening"
+
+
+def main(port: int, channel: int, trial: int | None = None) -> None:
+    """In a new interpreter."""
+    plan = Plan.read()
+    os.chdir(plan.workdir)
+    command = Command(plan.arguments)
+    command.prepare()
+    if trial is not None:
+        os.set_inheritable(trial, False)
+        threading.Thread(target=_report_when_asked, args=(trial,), daemon=True).start()
+    serve(command, port, channel)
+
+
+def serve(command: Command, port: int, channel: int) -> None:
+    def announce() -> None:
+        os.write(channel, LISTENING)
+        os.close(channel)
+
+    os.set_inheritable(channel, False)
+    ports.redirect(port, announce)
+    command.run()
+
+
+def _report_when_asked(trial: int) -> None:
+    os.read(trial, 1)
+    report = {"modules": imported_modules(), "variables": dict(os.environ)}
+    with open(trial, "w") as file:
+        print(json.dumps(report), file=file)
+
+
+def imported_modules() -> dict[str, str]:
+    """Each one's name and file."""
+    found = {}
+    for name, module in sys.modules.copy().items():
+        try:
+            file = object.__getattribute__(module, "__file__")  # which does not wake a lazy module
+        except AttributeError:
+            continue
+        if isinstance(file, str) and name not in ("__main__", "__mp_main__"):
+            found[name] = file
+    return found

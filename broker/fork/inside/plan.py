@@ -1,0 +1,45 @@
+"""What the worker tells a template as it starts. Nothing else of the worker's reaches it."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+HOME = "/root"
+OURS = "/.fork"
+"""In the image's root: this package, the plan, and room to mount an episode's root."""
+PACKAGE = "_fork_sandbox"
+"""This package's name there, which none of a server's modules will have."""
+PLAN = f"{OURS}/plan.json"
+
+
+class Plan(NamedTuple):
+    files: str
+    python: str
+    workdir: str
+    variables: dict[str, str]
+    arguments: list[str]
+    control: int
+    """The descriptor on which the template answers the worker and takes its requests."""
+    modules: dict[str, str]
+    """The name and file of each module that a trial of the server imported. With none, every episode starts afresh."""
+    final_variables: dict[str, str]
+    """The variables as that trial left them."""
+
+    def dump(self) -> str:
+        return json.dumps(self._asdict())
+
+    @classmethod
+    def parse(cls, text: str) -> Plan:
+        return cls(**json.loads(text))
+
+    @classmethod
+    def read(cls) -> Plan:
+        with open(PLAN) as file:
+            return cls.parse(file.read())
+
+
+def calling(module: str, *arguments: int) -> list[str]:
+    """The arguments with which Python, in the image's root, calls `main` of one of these modules."""
+    find = f"import sys; sys.path.append({OURS!r}); from {PACKAGE}.{module} import main; sys.path.pop()"
+    return ["-c", f"{find}; main(*{arguments})"]
