@@ -1,0 +1,128 @@
+"""Builds the image of a Dockerfile into the cache, once for each content and Python.
+
+    CACHE/KEY/build-*   one attempt. A virtual environment cannot be moved, so it stays where it was built.
+    CACHE/KEY/image     a link to the attempt that finished first. Nothing else is ever used.
+    CACHE/KEY/lock      saves other workers the same work.
+
+So a build that is killed is never used, and a file system whose locks do not span hosts costs only time.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import os
+import platform
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from filelock import AsyncFileLock
+
+from broker.console.logs import opening_log
+from broker.episodes import BrokerError
+from broker.fork.follow import follow, image_in
+from broker.fork.image import Image
+from broker.fork.programs import ProgramFailed, uv
+from broker.fork.recipe import Recipe, read_recipe
+
+_FORMAT = 1
+"""Raise it when the same Dockerfile comes to make another image."""
+_OUR_PYTHON = Path(sys.executable).resolve()
+_OUR_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+_ABANDONED_SECONDS = 24 * 3600
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "episode-broker/images").expanduser().resolve()
+
+
+async def build_image(context: Path, dockerfile: str = "Dockerfile", *, name: str = "") -> Image:
+    """`context` holds the Dockerfile and all that it may copy. `name` is how messages name the Dockerfile."""
+    recipe = read_recipe((context / dockerfile).read_bytes(), name or str(context / dockerfile))
+    content = await asyncio.to_thread(_digest, context, dockerfile)
+    python = await _python_for(recipe, content)
+    entry = _entry(content, python)
+    try:
+        if not _is_built(entry):
+            entry.mkdir(parents=True, exist_ok=True)
+            opening_log.info("%s: building its image in %s, or waiting for a worker that does", recipe.base.file, entry)
+            async with AsyncFileLock(entry / "lock"):
+                if not _is_built(entry):
+                    await _build(recipe, context, python, entry)
+        await asyncio.to_thread(_remove_abandoned, entry)
+    except OSError as error:
+        raise BrokerError(
+            f"an image cannot be built in {entry}: {error}. Set XDG_CACHE_HOME to a folder with room."
+        ) from None
+    return image_in((entry / "image").resolve(), recipe)
+
+
+async def _build(recipe: Recipe, context: Path, python: Path, entry: Path) -> None:
+    attempt = Path(tempfile.mkdtemp(prefix="build-", dir=entry))
+    link = entry / "image"
+    try:
+        await follow(recipe, context, python, attempt)
+        if not link.exists():
+            link.unlink(missing_ok=True)  # somebody removed what it led to
+        with contextlib.suppress(FileExistsError):
+            link.symlink_to(attempt.name)
+        opening_log.info("%s: its image is built", recipe.base.file)
+    finally:
+        if link.resolve() != attempt:
+            await asyncio.to_thread(shutil.rmtree, attempt, ignore_errors=True)
+
+
+def _remove_abandoned(entry: Path) -> None:
+    """A younger attempt may be another host's, and still under way."""
+    for attempt in entry.glob("build-*"):
+        with contextlib.suppress(OSError):
+            if attempt != (entry / "image").resolve() and time.time() - attempt.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(attempt)
+
+
+async def _python_for(recipe: Recipe, content: str) -> Path:
+    """That of `FROM`. Many clusters cannot download one, and most servers run on any, so ours is the last resort."""
+    if recipe.python in ("", _OUR_VERSION):
+        return _OUR_PYTHON
+    with contextlib.suppress(ProgramFailed):
+        return await _installed_python(recipe.python)
+    if not _is_built(_entry(content, _OUR_PYTHON)):  # or the download has failed before, perhaps slowly
+        opening_log.info("%s: getting Python %s", recipe.base, recipe.python)
+        try:
+            await uv("python", "install", "--no-bin", recipe.python)
+            return await _installed_python(recipe.python)
+        except ProgramFailed as error:
+            opening_log.info("uv cannot get Python %s: %s", recipe.python, error)
+    opening_log.warning(
+        "%s: this host has no Python %s and uv cannot download it, so the server runs on Python %s. "
+        "To match the Dockerfile, put a python%s on PATH.",
+        *(recipe.base, recipe.python, _OUR_VERSION, recipe.python),
+    )
+    return _OUR_PYTHON
+
+
+async def _installed_python(version: str) -> Path:
+    return Path(await uv("python", "find", "--no-project", "--system", f"cpython@{version}")).resolve()
+
+
+def _digest(context: Path, dockerfile: str) -> str:
+    digest = hashlib.sha256(os.fsencode(dockerfile))
+    for path in sorted(context.rglob("*")):
+        digest.update(b"\0" + bytes(path.relative_to(context)) + b"\0")
+        if path.is_file():
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+            digest.update(b"x" if os.access(path, os.X_OK) else b"-")
+    return digest.hexdigest()
+
+
+def _entry(content: str, python: Path) -> Path:
+    """Hosts that share a cache share an image only if the same packages suit them."""
+    key = repr([_FORMAT, content, str(python), platform.machine(), platform.libc_ver()])
+    return cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:24]
+
+
+def _is_built(entry: Path) -> bool:
+    return (entry / "image").exists()
