@@ -12,6 +12,7 @@ from agent_env.bundle import BundleError
 from agent_env.store.routing import namespace_routing
 
 from broker.episodes import FAST_LANE, BrokerError, Catalog, Task
+from broker.fork import FORK
 from broker.sources.agentenv.api_run import ApiRun
 from broker.sources.agentenv.bundle import PreparedBundle, locate, scoring_steps
 from broker.sources.agentenv.episode import AgentEnvEpisode
@@ -43,6 +44,11 @@ class AgentEnvSource(Source):
         async with AsyncExitStack() as cleanup:
             cleanup.enter_context(namespace_routing())
             await cleanup.enter_async_context(self._relay.serving())
+            if self._sandbox == FORK:
+                from broker.sources.agentenv import forked
+
+                tasks = {task.task_id: self._bundle.original(task) for task in self._bundle.tasks}
+                await cleanup.enter_async_context(forked.serving(tasks, self._scratch / "forks"))
             self._cleanup = cleanup.pop_all()
         # Each local deploy starts processes here, and even a remote one starts a proxy server here.
         return Catalog(self._bundle.tasks, heavy=True)
@@ -74,6 +80,10 @@ class AgentEnvSource(Source):
         try:
             folder, id_root = locate(self._source)
             configure(folder, self._scratch, self._sandboxes.root, self._modules)
+            if self._sandbox == FORK:
+                from broker.sources.agentenv import forked  # it leans on more of AgentEnv than the rest does
+
+                forked.take_over()
             with namespace_routing():
                 return PreparedBundle(folder, id_root, self._sandbox, self._reward, episode_api=self._episode_api)
         except BrokerError:
