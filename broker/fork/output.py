@@ -10,7 +10,8 @@ _PIPE_BYTES = 65536
 
 class Output:
     def __init__(self) -> None:
-        self._reading, self.writing = os.pipe()
+        self._reading, writing = os.pipe()
+        self.writing = os.fdopen(writing, "wb", buffering=0)
         """For the process. Whoever passes it on closes it."""
         self._kept = b""
         self._loop = asyncio.get_running_loop()

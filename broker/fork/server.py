@@ -33,7 +33,8 @@ class Server:
         self._loop = asyncio.get_running_loop()
         self._settled = asyncio.Event()  # it listens, or has ended
         self._ended = asyncio.Event()
-        self._status: int | None = None
+        self._status: int | None = None  # stays None if the template ended first
+        self._is_stopping = False
         self._resources = contextlib.ExitStack()
 
     async def start(self, trial: Sequence[int] = ()) -> None:
@@ -52,28 +53,33 @@ class Server:
             raise
 
     async def stop(self) -> None:
-        """Returns when every process of the episode is gone. If it is cancelled, they are killed all the same."""
-        try:
-            if self._channel.fileno() >= 0:
-                self._channel.shutdown(socket.SHUT_WR)
-            await self._ended.wait()
-            if self._status is None:
-                await self._template.close_if_ending()
-        finally:
+        """Returns when every process of the episode is gone. If it is cancelled, all is released a moment later."""
+        self._is_stopping = True
+        if self._ended.is_set():
             self._resources.close()
+        else:
+            self._channel.shutdown(socket.SHUT_WR)
+        await self._ended.wait()
+        if self._status is None:
+            await self._template.wait()
+
+    def last_output(self) -> str:
+        """Until it is stopped."""
+        return self._output.tail()
 
     async def _request(self, trial: Sequence[int]) -> None:
         port = self._reserve_port()
         self.url = f"http://{LOOPBACK}:{port}"
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            self._resources.callback(self._close_channel)
+            self._resources.enter_context(self._channel)
             self._channel.setblocking(False)
             self._channel.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)  # the kernel then names each sender
             self._loop.add_reader(self._channel, self._hear)
+            self._resources.callback(self._loop.remove_reader, self._channel)
             self._output = self._resources.enter_context(contextlib.closing(Output()))
-            with open(self._output.writing, "wb", buffering=0):
-                await self._template.request(port, [self._output.writing, theirs.fileno(), *trial])
+            with self._output.writing as output:
+                await self._template.request(port, [output.fileno(), theirs.fileno(), *trial])
 
     def _reserve_port(self) -> int:
         reservation = self._resources.enter_context(socket.socket())
@@ -86,19 +92,18 @@ class Server:
         if message == LISTENING:
             [(_, _, credentials)] = ancillary
             self.pid, _, _ = _CREDENTIALS.unpack(credentials)
-            self._settled.set()
         else:
-            self._status = int(message) if message else None
-            self._close_channel()
-
-    def _close_channel(self) -> None:
-        if self._channel.fileno() >= 0:
-            self._loop.remove_reader(self._channel)
-            self._channel.close()
-        self._ended.set()
+            self._note_end(int(message) if message else None)
         self._settled.set()
+
+    def _note_end(self, status: int | None) -> None:
+        self._status = status
+        self._ended.set()
+        self._loop.remove_reader(self._channel)
+        if self._is_stopping:
+            self._resources.close()
 
     def _failure(self) -> ServerFailed:
         if self._status is None:
             return TemplateEnded("the process that forks the servers ended while this one started")
-        return ServerFailed(f"the server ended with status {self._status} as it started: {self._output.tail()}")
+        return ServerFailed(f"the server ended with status {self._status} as it started: {self.last_output()}")

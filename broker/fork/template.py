@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import getopt
 import os
+import weakref
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
@@ -34,7 +35,9 @@ class Template:
         self._plan = plan
         self._scratch = scratch
         self._process: TemplateProcess | None = None
-        self._launching = asyncio.Lock()
+        self._replacing = asyncio.Lock()
+        self._is_closed = False
+        self._servers: weakref.WeakSet[Server] = weakref.WeakSet()
 
     async def start(self) -> Server:
         """Returns once the server accepts connections. Raises `ServerFailed` if it ends first."""
@@ -44,35 +47,50 @@ class Template:
             return await self._start()
 
     async def _start(self) -> Server:
-        server = Server(await self._running())
-        await server.start()
+        try:
+            server = Server(await self._running())
+            await server.start()
+        except (BrokerError, OSError) as error:
+            raise ServerFailed(f"the server could not be started: {error}") from error
+        self._servers.add(server)
         return server
 
     async def _open(self, afresh: bool) -> None:
         tried = await try_out(await self._running(), self._plan)
-        if afresh:
-            self.afresh = "it was asked for"
-            return
-        await self._close()
-        self._plan = tried
+        self._plan = tried._replace(is_warm=not afresh)
+        self.afresh = "it was asked for" if afresh else ""
+        await self._end_process()
         await self._running()
 
     async def _running(self) -> TemplateProcess:
-        async with self._launching:
+        """Starts one if there is none, or if it has died."""
+        async with self._replacing:
+            if self._is_closed:
+                raise ServerFailed("the server could not be started: its template is closed")
             while self._process is None or self._process.has_ended:
-                await self._close()
+                await self._end_process()
                 process = TemplateProcess()
                 await process.start(self._plan, self._scratch)
                 self._process = process
                 if process.hazard:
                     self.afresh = process.hazard
-                    self._plan = self._plan._replace(modules={})
-                    await self._close()
+                    self._plan = self._plan._replace(is_warm=False)
+                    await self._end_process()
             return self._process
 
     async def _close(self) -> None:
-        if self._process:
-            await self._process.close()
+        self._is_closed = True
+        servers = list(self._servers)
+        async with self._replacing:
+            await self._end_process()
+        for server in servers:
+            await server.stop()
+
+    async def _end_process(self) -> None:
+        process = self._process
+        self._process = None
+        if process:
+            await process.close()
 
 
 @contextlib.asynccontextmanager
@@ -83,7 +101,6 @@ async def open_template(
 
     Raises `BrokerError` if this host forbids the separation, or if the server cannot start. Leaving ends every episode.
     """
-    scratch.mkdir(parents=True, exist_ok=True)
     template = Template(_plan(image, variables), scratch)
     try:
         await template._open(afresh)
@@ -99,6 +116,8 @@ def _plan(image: Image, variables: Mapping[str, str]) -> Plan:
         command = " ".join(["python", *image.arguments])
         raise BrokerError(f"`{command}` cannot be run: {error}. Use `python FILE` or `python -m MODULE`.") from None
     python = os.path.abspath(image.python)
+    if not os.access(python, os.X_OK):
+        raise BrokerError(f"the image's Python, {python}, cannot be run. Remove the image, so that it is built again.")
     merged = {**_BASE_VARIABLES, **image.variables, **variables}
     merged["PATH"] = f"{os.path.dirname(python)}:{merged['PATH']}"
     return Plan(
@@ -110,4 +129,5 @@ def _plan(image: Image, variables: Mapping[str, str]) -> Plan:
         control=-1,
         modules={},
         final_variables={},
+        is_warm=False,
     )

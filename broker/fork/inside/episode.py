@@ -16,9 +16,7 @@ LISTENING = b"listening"
 
 def main(port: int, channel: int, trial: int | None = None) -> None:
     """In a new interpreter."""
-    plan = Plan.read()
-    os.chdir(plan.workdir)
-    command = Command(plan.arguments)
+    command = Command(Plan.read().arguments)
     command.prepare()
     if trial is not None:
         os.set_inheritable(trial, False)

@@ -11,7 +11,6 @@ import contextlib
 import gc
 import json
 import os
-import resource
 import select
 import signal
 import socket
@@ -36,13 +35,12 @@ class Request(NamedTuple):
 def main() -> None:
     plan = Plan.read()
     os.set_inheritable(plan.control, False)
-    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     kernel.forbid_new_capabilities()
     roots = EpisodeRoots()
     command = Command(plan.arguments)
     libraries = Libraries(plan, command)
-    hazard = libraries.load() if plan.modules else ""
+    libraries.compile_own_modules()
+    hazard = libraries.load() if plan.is_warm else ""
     os.write(plan.control, json.dumps({"hazard": hazard}).encode())
     if hazard:
         os._exit(0)
@@ -53,8 +51,8 @@ def main() -> None:
     request = Forker(plan.control).fork_on_request()
 
     _separate(request, roots)
-    if plan.modules:
-        os.chdir(plan.workdir)
+    os.chdir(plan.workdir)
+    if plan.is_warm:
         libraries.reseed()
         serve(command, request.port, request.channel)
     else:
@@ -98,18 +96,14 @@ class Forker:
                 self._reap()
             if self._control.fileno() in ready:
                 request = self._receive()
-                if request and self._fork(request):
+                if self._fork(request):
                     self._forget_the_template()
                     return request
 
-    def _receive(self) -> Request | None:
-        message, descriptors, flags, _ = socket.recv_fds(self._control, 16, 3)
-        if not message:
+    def _receive(self) -> Request:
+        message, descriptors, _, _ = socket.recv_fds(self._control, 16, 3)
+        if not message:  # the worker has left
             os._exit(0)
-        if flags & socket.MSG_CTRUNC:  # out of descriptors: the worker finds the channel closed
-            for descriptor in descriptors:
-                os.close(descriptor)
-            return None
         return Request(int(message), descriptors[0], descriptors[1], descriptors[2:])
 
     def _fork(self, request: Request) -> bool:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import resource
 import signal
 import sys
 from pathlib import Path
@@ -18,11 +19,13 @@ from .root import enter_image
 
 
 def main() -> None:
-    """Takes the plan as its input. The image's root is built over the working folder, which the host never sees."""
+    """Takes the plan as its input. The image's root is built over the working folder, unseen by the host."""
     plan = Plan.parse(sys.stdin.read())
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.umask(0o022)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # whatever started the worker may have ignored or blocked it
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     try:
         _become_root_of_new_namespaces()
@@ -33,6 +36,7 @@ def main() -> None:
         sys.exit(1)
     # Every server is process 1. OpenSSL and others notice a fork by the id, so the template must have another.
     _continue_in_a_child()
+    os.chdir(plan.workdir)
     flags = Command(plan.arguments).flags
     os.execve(plan.python, [plan.python, *flags, *calling("forker")], plan.variables)
 

@@ -27,29 +27,33 @@ class Libraries:
         self._plan = plan
         self._command = command
         self._generators = Generators()
+        self._own = self._own_among(plan.modules)
+
+    def compile_own_modules(self) -> None:
+        """Once, here, since what an episode compiles is lost with it."""
+        for name in self._own:
+            file = self._plan.modules[name]
+            if file.endswith(".py"):
+                with contextlib.suppress(OSError):  # its folder is read-only, or the server wrote it
+                    py_compile.compile(file, quiet=2)
 
     def load(self) -> str:
         """Returns why this process cannot be forked safely now, if it cannot."""
-        os.chdir(self._plan.workdir)
         self._command.prepare()
-        own = self._own_among(self._plan.modules)
-        for name in own:
-            _compile(self._plan.modules[name])
+        wanted = {name: file for name, file in self._plan.modules.items() if name not in self._own}
         hazards = Hazards()
         with self._generators.noting():
-            for name in self._plan.modules:
-                if name not in own:
-                    with contextlib.suppress(Exception):  # then the server's own import does what it did in the trial
-                        importlib.import_module(name)
-        return self._own_module_ran() or self._variable_differs() or self._generators.hazard() or hazards.find()
+            for name in wanted:
+                with contextlib.suppress(Exception):  # it is then missing, which the comparison finds
+                    importlib.import_module(name)
+        return self._difference_from_trial(wanted) or self._generators.hazard() or hazards.find()
 
     def reseed(self) -> None:
         self._generators.reseed()
 
     def _own_among(self, modules: dict[str, str]) -> set[str]:
-        """A library's module counts too if it is inside a package of the image's own."""
         folders = {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}
-        libraries = tuple(f"{folder}/" for folder in (*folders, sysconfig.get_config_var("DESTSHARED"), OURS))
+        libraries = tuple(f"{folder}/" for folder in (*folders, OURS))
         installed = {file for folder in folders for file in _installed_by_path(Path(folder))}
         own = {name for name, file in modules.items() if file in installed or not file.startswith(libraries)}
         package = self._command.target.partition(".")[0]
@@ -57,14 +61,19 @@ class Libraries:
             own.add(package)
         return {name for name in modules if name in own or name.partition(".")[0] in own}
 
-    def _own_module_ran(self) -> str:
-        ran = self._own_among(imported_modules())
-        return f"a library imports the server's own module {min(ran)}" if ran else ""
-
-    def _variable_differs(self) -> str:
-        final = self._plan.final_variables
-        differing = [name for name in {*final, *os.environ} if final.get(name) != os.environ.get(name)]
-        return f"the server sets {min(differing)}, which a library may read as it is imported" if differing else ""
+    def _difference_from_trial(self, wanted: dict[str, str]) -> str:
+        """In the trial, the server's own code ran first, and may have changed what its libraries find."""
+        imported = imported_modules()
+        own = self._own_among(imported) | self._own.intersection(imported)
+        if own:
+            return f"its own module {min(own)} is imported along with its libraries"
+        missing = wanted.items() - imported.items()
+        if missing:
+            return f"{min(missing)[0]} is not imported alike without the server's own code"
+        variables = self._plan.final_variables.items() ^ os.environ.items()
+        if variables:
+            return f"it sets the variable {min(variables)[0]}, which a library may read as it is imported"
+        return ""
 
 
 def _installed_by_path(folder: Path) -> set[str]:
@@ -72,9 +81,3 @@ def _installed_by_path(folder: Path) -> set[str]:
     records = [origin.with_name("RECORD") for origin in folder.glob("*.dist-info/direct_url.json")]
     lines = [line for record in records if record.exists() for line in record.read_text().splitlines()]
     return {str(folder / line.rsplit(",", 2)[0]) for line in lines}
-
-
-def _compile(file: str) -> None:
-    if file.endswith(".py"):
-        with contextlib.suppress(OSError):  # it is read-only, or the server wrote it
-            py_compile.compile(file, quiet=2)

@@ -22,9 +22,11 @@ class Plan(NamedTuple):
     control: int
     """The descriptor on which the template answers the worker and takes its requests."""
     modules: dict[str, str]
-    """The name and file of each module that a trial of the server imported. With none, every episode starts afresh."""
+    """The name and file of each module that a trial of the server imported."""
     final_variables: dict[str, str]
     """The variables as that trial left them."""
+    is_warm: bool
+    """Whether the template imports the libraries. If not, each of its forks starts a new interpreter."""
 
     def dump(self) -> str:
         return json.dumps(self._asdict())
@@ -41,5 +43,12 @@ class Plan(NamedTuple):
 
 def calling(module: str, *arguments: int) -> list[str]:
     """The arguments with which Python, in the image's root, calls `main` of one of these modules."""
-    find = f"import sys; sys.path.append({OURS!r}); from {PACKAGE}.{module} import main; sys.path.pop()"
-    return ["-c", f"{find}; main(*{arguments})"]
+    lines = [
+        "import sys",
+        "path = sys.path",
+        f"sys.path = [{OURS!r}, *filter(None, path)]",  # without the working folder, which may hide a standard module
+        f"from {PACKAGE}.{module} import main",
+        "sys.path = path",
+        f"main(*{arguments})",
+    ]
+    return ["-c", "; ".join(lines)]

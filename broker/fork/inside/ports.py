@@ -6,6 +6,7 @@ Python's `socket` class, so it reaches neither other programs nor C code.
 
 from __future__ import annotations
 
+import os
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -22,27 +23,32 @@ def redirect(port: int, on_listening: Callable[[], None]) -> None:
     """`port` stands for `SERVED`. The worker keeps it bound, so that it is nobody else's, and lets us bind it too."""
     actual = {(socket.SOCK_STREAM, SERVED): port}
     plain: Any = socket.SocketType
-    has_listened = False
+    listener: int | None = None
 
     def bind(self: socket.socket, address: Any) -> None:
         if self.family not in _LOOPBACKS or (self.type != socket.SOCK_STREAM and address[1] == 0):
             plain.bind(self, address)
         elif self.family == socket.AF_INET6 and self.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY):
             plain.bind(self, ("::1", 0))  # the twin of an IPv4 socket, which takes the calls
+        elif (self.type, address[1]) == (socket.SOCK_STREAM, SERVED):
+            become_the_listener(self)
         else:
-            asked = (self.type, address[1])
-            if actual.get(asked) == port:
-                self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            plain.bind(self, (_LOOPBACKS[self.family], actual.get(asked, 0)))
+            plain.bind(self, (_LOOPBACKS[self.family], actual.get((self.type, address[1]), 0)))
             if address[1]:
-                actual[asked] = self.getsockname()[1]
+                actual[self.type, address[1]] = self.getsockname()[1]
 
-    def listen(self: socket.socket, *backlog: int) -> None:
-        nonlocal has_listened
-        plain.listen(self, *backlog)
-        if not has_listened and self.family in _LOOPBACKS and self.getsockname()[1] == port:
-            has_listened = True
+    def become_the_listener(self: socket.socket) -> None:
+        """Listens at once, since uvloop or a child process would do so unseen. Calls wait until they are accepted."""
+        nonlocal listener
+        if listener is None:
+            self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            plain.bind(self, (_LOOPBACKS[self.family], port))
+            self.listen()
+            listener = os.dup(self.fileno())  # the server may only be trying whether its port is free
             on_listening()
+        else:
+            os.dup2(listener, self.fileno(), inheritable=False)
+            self.settimeout(self.gettimeout())
 
     def destination(self: socket.socket, address: Any) -> Any:
         if self.family in _LOOPBACKS and address[0] in _THIS_HOST and (self.type, address[1]) in actual:
@@ -55,5 +61,5 @@ def redirect(port: int, on_listening: Callable[[], None]) -> None:
     def connect_ex(self: socket.socket, address: Any) -> Any:
         return plain.connect_ex(self, destination(self, address))
 
-    for method in (bind, listen, connect, connect_ex):
+    for method in (bind, connect, connect_ex):
         setattr(socket.socket, method.__name__, method)

@@ -46,6 +46,7 @@ _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
 _SHARED = f"{OURS}/shared"
 """A file that lists the paths that come from the host."""
 _STAGE = f"{OURS}/stage"
+"""Where each episode mounts its root before it moves in."""
 IMAGE_ALONE = f"{OURS}/image"
 """The image's root without what is mounted in it."""
 
@@ -56,7 +57,7 @@ def enter_image(plan: Plan, root: str) -> None:
     kernel.mount("tmpfs", root, "tmpfs", options="mode=755")
     shared = [part for path in _from_the_host(plan.python) for part in _around_the_image(path, plan.files)]
     _lay_out(root, shared)
-    # After all else that is written, since a link among the image's files may point at one of the host's.
+    # After the layout, which would otherwise write through the image's links, to the host's files.
     shutil.copytree(plan.files, root, symlinks=True, dirs_exist_ok=True)
     _share(shared, root)
     for target in _mounts_below(root):
@@ -68,7 +69,7 @@ def enter_image(plan: Plan, root: str) -> None:
     os.makedirs(plan.workdir, exist_ok=True)
     Path(PLAN).write_text(plan.dump())
     Path(_SHARED).write_text("\0".join(shared))
-    compileall.compile_dir(OURS + "/" + PACKAGE, quiet=2)
+    compileall.compile_dir(f"{OURS}/{PACKAGE}", quiet=2)
 
 
 class EpisodeRoots:
@@ -91,7 +92,10 @@ class EpisodeRoots:
 def _from_the_host(python: str) -> list[str]:
     prefixes = {sys.base_prefix, os.path.realpath(sys.base_prefix)}
     prefixes.update(str(link.parent.parent) for link in _links_from(Path(python)))
-    wanted = {os.path.join(prefix, part) for prefix in prefixes for part in (*_OF_A_PREFIX, "pyvenv.cfg")}
+    wanted = {os.path.join(prefix, part) for prefix in prefixes for part in _OF_A_PREFIX}
+    virtual_environment = Path(python).parent.parent
+    if (virtual_environment / "pyvenv.cfg").exists():
+        wanted.add(str(virtual_environment))
     found = {Path(path) for path in wanted.union(_OF_THE_SYSTEM) if os.path.exists(path)}
     return sorted(str(path) for path in found if found.isdisjoint(path.parents))
 
