@@ -162,5 +162,17 @@ def second_turn_tool(folder):
     return counter(folder, second_tool=True)
 
 
+def edit_steps(folder, task, **fields_by_step):
+    path = folder / f"tasks/{task}.json"
+    path.write_text(json.dumps([step | fields_by_step.get(step["id"], {}) for step in json.loads(path.read_text())]))
+
+
+def insert_step(folder, task, step, before=None):
+    path = folder / f"tasks/{task}.json"
+    steps = json.loads(path.read_text())
+    steps.insert([*(each["id"] for each in steps), None].index(before), step)
+    path.write_text(json.dumps(steps))
+
+
 def workshop_copy(folder):
     return shutil.copytree(WORKSHOP, folder, ignore=shutil.ignore_patterns("__pycache__"))

@@ -46,6 +46,14 @@ def test_no_packages_import_each_other_in_a_ring():
     assert cycle_in(imports_between_packages("broker", "gym_facade")) == set()
 
 
+def test_only_one_package_imports_agentenv():
+    graph = grimp.build_graph("broker", "gym_facade", include_external_packages=True, cache_dir=None)
+    importers = [
+        each for name in ("agent_env", "agentenv_protocol") for each in graph.find_modules_that_directly_import(name)
+    ]
+    assert {".".join(module.split(".")[:3]) for module in importers} == {"broker.sources.agentenv"}
+
+
 @pytest.fixture
 def write_package(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)

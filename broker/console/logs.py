@@ -8,6 +8,10 @@ from broker.console.options import LogOptions
 from broker.console.outlet import STDERR, Outlet
 from broker.console.text import printable
 
+opening_log = logging.getLogger("broker.opening")
+"""The progress of a source that is slow to open, and the tasks that it leaves out. It shows at every level, because
+`check` and `export` run a broker that is otherwise silent."""
+
 _SUBJECTS = ("bundle", "job", "episode", "worker")
 
 
@@ -61,3 +65,4 @@ def start_logging(options: LogOptions) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for ours in ("broker", "gym_facade"):
         logging.getLogger(ours).setLevel(options.log_level.upper())
+    opening_log.setLevel(logging.INFO)

@@ -5,7 +5,6 @@ The broker reads specs without importing any source's own packages; only a worke
 
 import hashlib
 import importlib
-import importlib.util
 import os
 import re
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from urllib.parse import urlsplit
 from broker.console.proxies import exempt_loopback
 from broker.console.text import describe
 from broker.episodes import BrokerError
+from broker.sources.agentenv_extra import require_agentenv
 from broker.sources.modules import find_module_file
 from broker.sources.protocol import Source
 
@@ -124,11 +124,7 @@ class SourceSpec:
 
                 return GymSource(self.source)
             case SourceKind.AGENTENV:
-                if importlib.util.find_spec("agent_env") is None:
-                    raise BrokerError(
-                        f'"{self.source}" is read as an AgentEnv bundle, and AgentEnv is not installed. '
-                        'Install this package again with its "agentenv" extra.'
-                    )
+                require_agentenv(self.source)
                 from broker.sources.agentenv import AgentEnvSource
 
                 return AgentEnvSource(

@@ -63,6 +63,22 @@ def test_a_bundle_whose_deploy_fails_gives_the_reason(tmp_path, check):
     assert "no counter is in stock" in lines[-1][1]
 
 
+@pytest.mark.servers
+def test_a_bundle_that_can_tell_the_lanes_apart_is_a_problem_unless_the_episode_api_is_chosen(tmp_path, check):
+    bundle = bundles.workshop_copy(tmp_path / "bundle")
+    an_agent_runs = "each.name == 'agentenv-proxy' for each in threading.enumerate()"
+    verifier = f"import threading\nasync def verify(url):\n    return [{{'result': any({an_agent_runs})}}]\n"
+    (bundle / "artifacts/value/verify.py").write_text(verifier)
+
+    status, lines = check(bundle, "--reward=value")
+    assert (status, dict(lines)["lane"]) == (1, "the fast lane")
+    assert lines[-1] == ("problem", "the lanes differ in the reward, the scores. Pass --episode-api, and report it.")
+
+    status, lines = check(bundle, "--reward=value", "--episode-api")
+    assert (status, dict(lines)["lane"]) == (0, "the episode API, because --episode-api is set")
+    assert "lanes" not in dict(lines)
+
+
 def test_the_documented_python_source_looks_deterministic_until_it_is_made_random(tmp_path, check):
     (tmp_path / "guess.py").write_text(GUESS)
     status, lines = check("python:guess:Guess", "--index=1")

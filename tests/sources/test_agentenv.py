@@ -2,93 +2,30 @@ import asyncio
 import contextlib
 import json
 import os
-import sqlite3
+import ssl
 import subprocess
 import sys
-from unittest import mock
+import tomllib
 
-import psutil
+import httpx
 import pytest
+import trustme
+from packaging.requirements import Requirement
 
 from broker.episodes import Answer, BrokerError, EpisodeFailed, Kind, Output
+from broker.settings import BundleTable
+from broker.sources.agentenv_extra import ACCEPTED
 from broker.sources.protocol import BadArguments
-from broker.sources.spec import SourceSpec
 from broker.sources.turns import END_TURN_TOOL, ENDED
 from examples.generate import problem
 from tests import bundles
-
-deploys = pytest.mark.servers  # an episode's environment is a server process
-
-
-@pytest.fixture
-def scratch(tmp_path):
-    return tmp_path / "scratch"
+from tests.sources.bundle_plays import call, failure_of, leftovers, playing, processes, stored, until
+from tests.upstreams import ROOT
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "bundle"
-
-
-@pytest.fixture
-async def serve(tmp_path, scratch, monkeypatch):
-    """Opens a source, and afterwards undoes what that set for the whole process."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "dont_write_bytecode", False)
-    monkeypatch.delitem(sys.modules, "workshop_env", raising=False)
-    monkeypatch.delitem(sys.modules, "counter_env", raising=False)
-    async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, XDG_STATE_HOME=str(tmp_path / "home"), AGENT_ENV_CONFIG=""))
-
-        async def serve(bundle, reward="", sandbox=""):
-            source = SourceSpec(str(bundle), sandbox, reward).load(scratch)
-            catalog = await source.open()
-            stack.push_async_callback(source.close)
-            return source, catalog.tasks
-
-        yield serve
-
-
-@contextlib.asynccontextmanager
-async def playing(source, task):
-    """Starts and closes from tasks of their own, as a worker does."""
-    episode = await asyncio.create_task(source.start(task))
-    try:
-        yield episode
-    finally:
-        await asyncio.create_task(episode.close())
-
-
-async def call(episode, tool, **arguments):
-    return await asyncio.create_task(episode.call(tool, json.dumps(arguments).encode()))
-
-
-async def failure_of(operation):
-    with pytest.raises(EpisodeFailed) as raised:
-        await operation
-    return raised.value.failure
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.005)
-
-
-def processes(scratch):
-    every = psutil.process_iter(["cwd"])
-    return [process for process in every if (process.info["cwd"] or "").startswith(str(scratch))]
-
-
-def leftovers(scratch):
-    return [*processes(scratch), *(scratch / "sandboxes").glob("*")]
-
-
-def stored(scratch):
-    with contextlib.closing(sqlite3.connect(scratch / "state/agent-env/document_store/local.db")) as db:
-        tables = [name for (name,) in db.execute("select name from sqlite_master where type = 'table'")]
-        rows = sum(db.execute(f'select count(*) from "{name}"').fetchone()[0] for name in tables)
-    return rows, {path for path in scratch.rglob("*") if path.is_file() and ".agentenv-tmp" not in path.parts}
+def in_both_lanes(test):
+    lanes = pytest.mark.parametrize("episode_api", [False, True], ids=["fast lane", "episode API"])
+    return pytest.mark.servers(lanes(test))  # an episode's environment is a server process
 
 
 async def test_a_bundle_lists_its_splits_prompts_and_turns_by_name(serve, folder):
@@ -112,7 +49,7 @@ async def test_a_task_with_a_further_step_has_a_toolset_of_its_own(serve, folder
     assert tasks[0].toolset != tasks[1].toolset
 
 
-@deploys
+@in_both_lanes
 async def test_a_copy_of_the_workshop_plays_to_a_full_reward_and_leaves_nothing(serve, folder, scratch):
     written = set(bundles.workshop_copy(folder).rglob("*"))
     source, tasks = await serve(folder, "value=0.75,report=0.25")
@@ -135,7 +72,7 @@ async def test_a_copy_of_the_workshop_plays_to_a_full_reward_and_leaves_nothing(
     assert set(folder.rglob("*")) == written
 
 
-@deploys
+@in_both_lanes
 async def test_the_models_mistakes_come_back_to_it_and_are_scored(serve, folder):
     source, tasks = await serve(bundles.counter(folder))
     async with playing(source, tasks[0]) as episode:
@@ -154,7 +91,7 @@ async def test_the_models_mistakes_come_back_to_it_and_are_scored(serve, folder)
     assert (verdict.reward, verdict.failure) == (0.5, None)
 
 
-@deploys
+@in_both_lanes
 async def test_a_second_turn_brings_its_prompt_and_its_tools_and_the_last_ends_the_episode(serve, folder):
     source, tasks = await serve(bundles.second_turn_tool(folder))
     async with playing(source, tasks[0]) as episode:
@@ -171,7 +108,7 @@ async def test_a_second_turn_brings_its_prompt_and_its_tools_and_the_last_ends_t
         assert (await episode.score(Answer("too late"))).reward == 1
 
 
-@deploys
+@in_both_lanes
 async def test_scoring_gives_the_last_reply_to_the_first_open_turn(serve, folder):
     source, tasks = await serve(bundles.counter(folder, reply_score=True), "reply")
     async with playing(source, tasks[0]) as episode:
@@ -180,7 +117,8 @@ async def test_scoring_gives_the_last_reply_to_the_first_open_turn(serve, folder
     assert (verdict.reward, verdict.scores, verdict.components) == (1, {"count": 0, "reply": 1}, {})
 
 
-@deploys
+@pytest.mark.servers
+@pytest.mark.parametrize("episode_api", [True])
 async def test_a_turn_may_outlast_the_tasks_own_timeout_and_is_not_polled_meanwhile(serve, folder, caplog):
     path = bundles.workshop_copy(folder) / "tasks/day-00.json"
     steps = json.loads(path.read_text())
@@ -198,7 +136,7 @@ async def test_a_turn_may_outlast_the_tasks_own_timeout_and_is_not_polled_meanwh
     assert sum("/a2a " in request for request in requests) <= 2
 
 
-@deploys
+@in_both_lanes
 async def test_an_environment_that_dies_in_a_call_is_lost(serve, folder, scratch):
     source, tasks = await serve(bundles.counter(folder))
     async with playing(source, tasks[0]) as episode:
@@ -206,7 +144,7 @@ async def test_an_environment_that_dies_in_a_call_is_lost(serve, folder, scratch
     assert leftovers(scratch) == []
 
 
-@deploys
+@in_both_lanes
 async def test_an_environment_that_dies_between_calls_is_lost_not_scored_zero(serve, folder, scratch):
     source, tasks = await serve(bundles.counter(folder))
     async with playing(source, tasks[0]) as episode:
@@ -225,7 +163,7 @@ async def test_an_environment_that_dies_between_calls_is_lost_not_scored_zero(se
         ({"verifier": "nan"}, Kind.SCORING_FAILED, "not a finite number"),
     ],
 )
-@deploys
+@in_both_lanes
 async def test_a_failure_while_scoring_is_masked(serve, folder, scratch, options, kind, reason):
     source, tasks = await serve(bundles.counter(folder, **options))
     async with playing(source, tasks[0]) as episode:
@@ -239,7 +177,7 @@ async def test_a_failure_while_scoring_is_masked(serve, folder, scratch, options
 
 
 @pytest.mark.parametrize("tolerant", [False, True])
-@deploys
+@in_both_lanes
 async def test_a_failed_deploy_gives_its_cause_and_leaves_nothing(serve, folder, scratch, tolerant):
     source, tasks = await serve(bundles.counter(folder, deploy="fails", tolerant=tolerant))
     before = stored(scratch)
@@ -251,7 +189,7 @@ async def test_a_failed_deploy_gives_its_cause_and_leaves_nothing(serve, folder,
     assert stored(scratch) == before
 
 
-@deploys
+@in_both_lanes
 async def test_a_cancelled_deploy_leaves_nothing(serve, folder, scratch):
     source, tasks = await serve(bundles.counter(folder, deploy="hangs"))
     starting = asyncio.create_task(source.start(tasks[0]))
@@ -264,7 +202,7 @@ async def test_a_cancelled_deploy_leaves_nothing(serve, folder, scratch):
     assert leftovers(scratch) == []
 
 
-@deploys
+@in_both_lanes
 async def test_an_episode_cancelled_at_any_point_leaves_nothing_and_spares_its_neighbour(serve, scratch):
     source, tasks = await serve(bundles.WORKSHOP, "value")
     before = stored(scratch)
@@ -287,7 +225,7 @@ async def test_an_episode_cancelled_at_any_point_leaves_nothing_and_spares_its_n
     assert stored(scratch) == before
 
 
-@deploys
+@in_both_lanes
 async def test_the_users_own_config_and_registered_entities_are_used(serve, folder, tmp_path):
     """The bundle names one verifier in the user's store and one in the user's `@local` store."""
     bundles.counter(folder)
@@ -310,6 +248,84 @@ async def test_the_users_own_config_and_registered_entities_are_used(serve, fold
             return (await episode.score(Answer())).reward
 
     assert await asyncio.gather(*map(play, tasks[:2])) == [1 / 2, 1 / 3]
+
+
+@in_both_lanes
+async def test_a_sandbox_is_asked_to_live_for_the_tasks_time_and_the_brokers_waits(serve, folder):
+    bundles.counter(folder, deploy="fails")
+    environment = folder / "counter_env.py"
+    environment.write_text(environment.read_text().replace('"no counter is in stock"', "_['ttl_seconds']"))
+    bundles.edit_steps(folder, "to-3", env={"ttl_seconds": 60})
+    source, tasks = await serve(folder, sandbox_wait=999.5)
+
+    reasons = [(await failure_of(source.start(task))).reason for task in (tasks[0], tasks[1], tasks[1])]
+
+    assert [reason.split()[-1] for reason in reasons] == ["8200", "1060", "1060"]
+
+
+def test_the_brokers_waits_are_those_that_can_pass_while_a_sandbox_is_up():
+    table = BundleTable(source="x", deploy_timeout=1, warm_timeout=10, idle_timeout=100, call_timeout=1000)
+    assert table.spec.sandbox_wait == 1111
+
+
+@pytest.mark.parametrize("how", ["deploy_agent", "add_skills"])
+async def test_a_task_with_skills_is_left_out_by_name_and_the_others_keep_their_index(serve, folder, caplog, how):
+    skills = {"skills": [{"name": "tally", "description": "Counts.", "skill_md": "Add one at a time."}]}
+    bundles.counter(folder)
+    if how == "deploy_agent":
+        bundles.edit_steps(folder, "to-2", agent=skills)
+    else:
+        added = {"id": "learn", "type": "add_skills", "skills": [{"name": "tally", "description": "d", "body": "Add."}]}
+        bundles.insert_step(folder, "to-2", added, before="first")
+
+    _, tasks = await serve(folder)
+
+    assert [(task.split, task.index, task.task_id) for task in tasks] == [("all", 1, "to-3"), ("hard", 0, "to-3")]
+    assert "left out: task 'to-2' gives the model skills" in caplog.text
+
+
+async def test_a_large_bundle_shows_progress_and_leaves_no_lock_for_each_task(
+    serve, folder, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr("broker.sources.agentenv.large_bundles._MANY_TASKS", 40)
+    monkeypatch.setattr("broker.sources.agentenv.large_bundles._PROGRESS_SECONDS", 0)
+    task = (bundles.counter(folder) / "tasks/to-2.json").read_text()
+    for number in range(38):
+        (folder / f"tasks/z-{number:02}.json").write_text(task.replace("Count to 2.", f"Task {number}."))
+
+    with caplog.at_level("INFO", "broker.opening"):
+        _, tasks = await serve(folder)
+
+    assert [task.prompt for task in tasks[2:40]] == [f"Task {number}." for number in range(38)]
+    assert caplog.messages[0] == 'opening "bundle": reading 40 tasks'
+    assert 'opening "bundle": 17 of 40 tasks are stored' in caplog.messages
+    assert 0 < len(list((tmp_path / "home/agent-env/locks").iterdir())) < 10
+
+
+async def test_clients_with_the_default_trust_share_a_tls_context_and_others_keep_their_own(serve, folder, tmp_path):
+    await serve(bundles.counter(folder))
+
+    def context(**options):
+        return httpx.AsyncHTTPTransport(**options)._pool._ssl_context
+
+    shared = context()
+    assert context() is shared and shared.verify_mode == ssl.CERT_REQUIRED
+    assert context(verify=False).verify_mode == ssl.CERT_NONE
+    trustme.CA().cert_pem.write_to_path(tmp_path / "ca.pem")
+    os.environ["SSL_CERT_FILE"] = str(tmp_path / "ca.pem")
+    assert len(context().get_ca_certs()) == 1
+
+
+@pytest.mark.parametrize("version", ["0.9.1340", "0.10.0"])
+async def test_a_version_of_agentenv_that_we_do_not_accept_is_refused(serve, folder, monkeypatch, version):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: version)
+    with pytest.raises(BrokerError, match=f'agentenv-framework is {version}, .* "agentenv" extra'):
+        await serve(bundles.counter(folder))
+
+
+def test_the_extra_installs_just_the_versions_that_we_accept():
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["agentenv"]
+    assert {each.name: each.specifier for each in map(Requirement, extra)}["agentenv-framework"] == ACCEPTED
 
 
 @pytest.mark.parametrize(

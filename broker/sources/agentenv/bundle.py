@@ -5,7 +5,6 @@ A task's id is its name in the bundle. AgentEnv's own id holds the folder's path
 
 import hashlib
 import json
-import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,11 +13,11 @@ from agent_env.bundle.installed import locate_bundle
 from agent_env.task import EpisodeError, EpisodeSpec
 from agent_env.task import Task as AgentEnvTask
 
+from broker.console.logs import opening_log
 from broker.episodes import BrokerError, Task
+from broker.sources.agentenv import large_bundles
 from broker.sources.agentenv.lanes import lane_of
 from broker.sources.reward import Reward
-
-log = logging.getLogger(__name__)
 
 _ALL = "all"
 # Stands for any folder's path in the ids of its entities, so that every copy of a bundle has the same toolsets.
@@ -48,33 +47,52 @@ class PreparedBundle:
         if _ALL in evals:
             raise BrokerError(f'the eval "{_ALL}" has the name of the split that holds every task. Rename it.')
         names = [entry.name for entry in entries if entry.kind is BundleKind.TASK]
-        prepared = prepare_bundle(
-            folder, tasks=names, evals=evals, sandbox=sandbox, on_progress=log.debug, id_root=id_root, played=True
-        )
+        progress = large_bundles.progress(folder.name, len(names))
+        with large_bundles.shortcuts():
+            prepared = prepare_bundle(
+                folder, tasks=names, evals=evals, sandbox=sandbox, on_progress=progress, id_root=id_root, played=True
+            )
 
         playable: dict[str, Task] = {}
         refusals = []
+        skilled = set()
         self._originals = {entry.name: original for entry, original in prepared.tasks}
         for name, original in self._originals.items():
             try:
                 playable[original.id] = _describe(name, original, reward, episode_api=episode_api)
             except EpisodeError as refusal:
                 refusals.append(str(refusal).replace(original.id, name))
-        if not playable:
+                continue
+            if step := _step_with_skills(original):
+                skilled.add(original.id)
+                refusals.append(f"task {name!r} gives the model skills in step {step!r}, which a row cannot show it")
+        if len(playable) == len(skilled):
             why = refusals[0] if refusals else "it has none"
             raise BrokerError(f'no task of "{folder}" can be played: {why}. Add a task that prompts one agent.')
         for why in refusals:
-            log.warning("left out: %s", why)
+            opening_log.warning("left out: %s", why)
 
         splits = {_ALL: list(playable)}
         splits |= {split.entry.name: [task.id for task in split.references] for split in prepared.plan.evals}
         self.tasks: list[Task] = []
         for split, ids in splits.items():
-            tasks = [playable[each] for each in ids if each in playable]
-            self.tasks += [replace(task, split=split, index=index) for index, task in enumerate(tasks)]
+            # A task with skills keeps its index, as upstream and in rows that were exported with it.
+            for index, each in enumerate(each for each in ids if each in playable):
+                if each not in skilled:
+                    self.tasks.append(replace(playable[each], split=split, index=index))
 
     def original(self, task: Task) -> AgentEnvTask:
         return self._originals[task.task_id]
+
+
+def _step_with_skills(task: AgentEnvTask) -> str | None:
+    """AgentEnv names a skill's file only once the agent's sandbox is up, and the row has been written by then."""
+    prompted = {getattr(step, "agent_name", None) for step in task.steps if step.type == "prompt_agent"}
+    for step in task.steps:
+        gives_skills = step.type == "add_skills" or getattr(step, "skills", None)
+        if gives_skills and getattr(step, "agent_name", None) in prompted:
+            return step.id
+    return None
 
 
 def _describe(name: str, original: AgentEnvTask, reward: Reward, *, episode_api: bool) -> Task:

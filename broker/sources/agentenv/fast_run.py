@@ -93,7 +93,7 @@ class _FastTurn(Turn):
     def conversation(self) -> run_context.Run:
         """What AgentEnv would read back from its store, for a verifier that asks for `run`."""
         asked = ({"kind": "text", "text": self.prompt},)
-        usage = {"kind": "data", "data": {"usage": {"tool_call_count": self._calls}}}
+        usage = {"data": {"usage": {"tool_call_count": self._calls}}, "kind": "data"}
         answered = ({"kind": "text", "text": self.reply}, usage)
         message = run_context.Message(1, "user", self.prompt, self._began, self.step.user_agent_name, parts=asked)
         reply = run_context.Message(1, "agent", self.reply, self._ended, self.step.agent_name, parts=answered)

@@ -47,12 +47,13 @@ _EMPTY: tuple[object, ...] = (None, [], {})
 
 def lane_of(steps: Sequence[TaskStep], *, episode_api: bool) -> str:
     """`FAST_LANE`, or why a task with these steps takes the episode API."""
-    why = "--episode-api is set" if episode_api else _unknown_version() or _unknown_step(steps) or _unknown_shape(steps)
+    why = "--episode-api is set" if episode_api else unknown_version() or _unknown_step(steps) or _unknown_shape(steps)
     return f"the episode API, because {why}" if why else FAST_LANE
 
 
 @functools.cache
-def _unknown_version() -> str:
+def unknown_version() -> str:
+    """Empty if AgentEnv's internals are the ones that we have read."""
     for package, known in KNOWN_VERSIONS.items():
         installed = metadata.version(package)
         if installed not in known:

@@ -32,6 +32,8 @@ class TrialReport:
     plays: list[Playthrough] = field(default_factory=list)
     timings: dict[str, list[float]] = field(default_factory=dict)
     """Seconds for each `open`, `deploy`, `call`, `score` and `close`."""
+    lanes: str = ""
+    """How a play through the episode API compared, for a task that takes the fast lane."""
     problems: list[str] = field(default_factory=list)
 
     @property
@@ -39,19 +41,35 @@ class TrialReport:
         """The task was played and scored. A source need not be deterministic."""
         return not self.problems
 
+    def compare_with_episode_api(self, other: "TrialReport") -> None:
+        """Only what each lane gave twice alike can be held against the other."""
+        if not other.ok:
+            self.problems += [f"through the episode API, {problem}" for problem in other.problems]
+            return
+        unsteady = {*_differences(*self.plays), *_differences(*other.plays)}
+        differences = [each for each in _differences(self.plays[0], other.plays[0]) if each not in unsteady]
+        if differences:
+            self.problems.append(f"the lanes differ in {', '.join(differences)}. Pass --episode-api, and report it.")
+            return
+        apart = f", apart from what differs between any two plays ({', '.join(sorted(unsteady))})" if unsteady else ""
+        self.lanes = f"the episode API gave the same tools, outputs and scores{apart}, with {_means(other.timings)}"
+
     def lines(self) -> list[str]:
         rows: list[tuple[str, str]] = []
         if self.catalog is not None:
             rows.append(("splits", _splits(self.catalog)))
         if self.task is not None and self.task.split:
             rows.append(("task", f"{self.task.split}[{self.task.index}] {self.task.task_id}"))
+        if self.task is not None and self.task.lane:
+            rows.append(("lane", self.task.lane))
         if self.plays:
             rows += _described(self.plays[0])
         if self.timings:
-            means = [f"{step} {1000 * sum(each) / len(each):,.1f} ms" for step, each in self.timings.items()]
-            rows.append(("timings", ", ".join(means)))
+            rows.append(("timings", _means(self.timings)))
         if len(self.plays) == 2 and self.plays[1].verdict is not None:
             rows.append(("replay", _determinism(*self.plays)))
+        if self.lanes:
+            rows.append(("lanes", self.lanes))
         rows += [("problem", problem) for problem in self.problems]
         return [f"{label:<8} {' '.join(text.split())}" for label, text in rows]
 
@@ -160,16 +178,27 @@ def _described(play: Playthrough) -> list[tuple[str, str]]:
     return rows
 
 
-def _determinism(first: Playthrough, second: Playthrough) -> str:
+def _means(timings: dict[str, list[float]]) -> str:
+    return ", ".join(f"{step} {1000 * sum(each) / len(each):,.1f} ms" for step, each in timings.items())
+
+
+def _differences(first: Playthrough, second: Playthrough) -> list[str]:
     differences = [
         f"the output of {call[0]}"
-        for (call, mine), (_, theirs) in zip(first.calls, second.calls, strict=True)
+        for (call, mine), (_, theirs) in zip(first.calls, second.calls, strict=False)
         if mine != theirs
     ]
     if first.tools != second.tools:
         differences.append("the tools")
     if first.verdict and second.verdict and first.verdict.reward != second.verdict.reward:
         differences.append("the reward")
+    if first.verdict and second.verdict and first.verdict.scores != second.verdict.scores:
+        differences.append("the scores")
+    return differences
+
+
+def _determinism(first: Playthrough, second: Playthrough) -> str:
+    differences = [each for each in _differences(first, second) if each != "the scores"]  # replay compares no scores
     if differences:
         return (
             f"not deterministic: two plays of the same calls differed in {', '.join(differences)}. Leave --replay off."

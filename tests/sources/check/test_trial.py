@@ -66,3 +66,21 @@ async def test_a_source_that_cannot_open_reports_only_that():
             raise BrokerError("no server. Start one.")
 
     assert (await trial(Absent(), timeout=60)).lines() == ["problem  no server. Start one."]
+
+
+async def test_what_differs_between_any_two_plays_is_not_held_against_the_lanes():
+    numbers = itertools.count()
+
+    async def call(self, tool, arguments):
+        return Output(str(next(numbers)))
+
+    report = await trial(tally_with(call=call), timeout=60)
+    report.compare_with_episode_api(await trial(tally_with(call=call), timeout=60))
+    assert report.ok
+    assert "apart from what differs between any two plays (the output of add)" in report.lines()[-1]
+
+
+async def test_a_play_that_fails_only_through_the_episode_api_is_a_problem():
+    report = await trial(Tally(), timeout=60)
+    report.compare_with_episode_api(await trial(tally_with(score=crash), timeout=60))
+    assert report.problems[0].startswith("through the episode API, score raised KeyError")
