@@ -17,7 +17,7 @@ REFUSAL_NEEDS_WHOLE: Refusal
 REFUSAL_TOO_MANY_HELD: Refusal
 
 class Task(_message.Message):
-    __slots__ = ("split", "index", "task_id", "prompt", "system_prompt", "toolset", "turns", "row", "lane")
+    __slots__ = ("split", "index", "task_id", "prompt", "system_prompt", "toolset", "turns", "row", "lane", "digest")
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TASK_ID_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +27,7 @@ class Task(_message.Message):
     TURNS_FIELD_NUMBER: _ClassVar[int]
     ROW_FIELD_NUMBER: _ClassVar[int]
     LANE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     split: str
     index: int
     task_id: str
@@ -36,7 +37,8 @@ class Task(_message.Message):
     turns: int
     row: bytes
     lane: str
-    def __init__(self, split: _Optional[str] = ..., index: _Optional[int] = ..., task_id: _Optional[str] = ..., prompt: _Optional[str] = ..., system_prompt: _Optional[str] = ..., toolset: _Optional[str] = ..., turns: _Optional[int] = ..., row: _Optional[bytes] = ..., lane: _Optional[str] = ...) -> None: ...
+    digest: str
+    def __init__(self, split: _Optional[str] = ..., index: _Optional[int] = ..., task_id: _Optional[str] = ..., prompt: _Optional[str] = ..., system_prompt: _Optional[str] = ..., toolset: _Optional[str] = ..., turns: _Optional[int] = ..., row: _Optional[bytes] = ..., lane: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class Catalog(_message.Message):
     __slots__ = ("tasks", "whole_rows", "any_tool", "heavy", "components")
@@ -77,7 +79,7 @@ class Output(_message.Message):
     def __init__(self, text: _Optional[str] = ..., is_error: bool = ..., done: bool = ..., blocks: _Optional[bytes] = ..., status: _Optional[int] = ..., media_type: _Optional[str] = ...) -> None: ...
 
 class Verdict(_message.Message):
-    __slots__ = ("reward", "components", "scores", "failure", "extra", "seen")
+    __slots__ = ("reward", "components", "scores", "failure", "extra", "seen", "version")
     class ComponentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -98,13 +100,15 @@ class Verdict(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     EXTRA_FIELD_NUMBER: _ClassVar[int]
     SEEN_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     reward: float
     components: _containers.ScalarMap[str, float]
     scores: _containers.ScalarMap[str, float]
     failure: Failure
     extra: bytes
     seen: int
-    def __init__(self, reward: _Optional[float] = ..., components: _Optional[_Mapping[str, float]] = ..., scores: _Optional[_Mapping[str, float]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., extra: _Optional[bytes] = ..., seen: _Optional[int] = ...) -> None: ...
+    version: str
+    def __init__(self, reward: _Optional[float] = ..., components: _Optional[_Mapping[str, float]] = ..., scores: _Optional[_Mapping[str, float]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., extra: _Optional[bytes] = ..., seen: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
 
 class ToolNames(_message.Message):
     __slots__ = ("names",)
