@@ -11,6 +11,7 @@ $(INSTALLED): pyproject.toml constraints.txt scripts/install.sh
 
 test: lint
 	scripts/browser.sh
+	scripts/iproute2.sh
 	$(BIN)/pytest --numprocesses=3 --dist=loadfile -p no:benchmark
 
 quick: lint
@@ -38,6 +39,7 @@ bench: install
 	$(BIN)/pytest bench
 
 chaos: install
+	scripts/iproute2.sh
 	$(BIN)/python -m tests.chaos
 
 constraints: install

@@ -1,26 +1,20 @@
 """A broker, two facades and three workers, with a proxy on every link, and the faults that can befall them."""
 
-import asyncio
 import contextlib
 import os
 import signal
-from collections import Counter
 
-from broker.episodes import BrokerError
+from tests.chaos.cluster import Cluster
 from tests.counting import SOURCE
 from tests.proxy import Proxy
-from tests.stack import free_port, until, workers
+from tests.stack import free_port
 
 WORKER_TIMEOUT = 5
 
 
-class Cluster:
-    def __init__(self, stack, chance):
-        self.stack, self.chance = stack, chance
-        self.inflicted = Counter()
+class Failing(Cluster):
+    async def start(self, *, replay, deduplicate=True):
         self._proxies = contextlib.AsyncExitStack()
-
-    async def start(self, *, replay, deduplicate):
         stack = self.stack
         command = ["episode-broker"] if deduplicate else ["python", "-m", "tests.chaos.forgetful_broker"]
         flags = ["--capacity=64", f"--worker-timeout={WORKER_TIMEOUT}", "--idle-timeout=30", *["--replay"] * replay]
@@ -31,11 +25,7 @@ class Cluster:
         self.facades = [await stack.facade(proxy) for proxy in self.streams[:2]]
         self.workers = [stack.worker(proxy) for proxy in self.streams[2:]]
         self.fronts = [await self._proxy(facade) for facade in self.facades]
-
-        async def all_are_ready():
-            return len(await workers(self.broker, "ready")) == 3
-
-        await until(all_are_ready)
+        await self.until_ready(workers=3)
 
     async def stop(self):
         await self._proxies.aclose()
@@ -43,30 +33,24 @@ class Cluster:
     async def _proxy(self, target):
         return await self._proxies.enter_async_context(Proxy(target))
 
-    async def afflict(self, faults, finished):
-        """Inflicts each of these faults in turn, in a new order each round, until the rollouts have `finished`."""
-        while not finished.is_set():
-            for fault in self.chance.sample(faults, len(faults)):
-                if finished.is_set():
-                    return
-                self.inflicted[fault.__name__] += 1
-                await fault()
-                await self._lasting(1.5)
+    def series(self):
+        processes = [self.kill_facade, self.freeze_facade, self.kill_worker, self.freeze_worker, self.kill_broker]
+        return [self._link_faults(), processes]
 
-    async def _lasting(self, longest):
-        await asyncio.sleep(self.chance.uniform(0.1, longest))
+    def may_mask(self, kind):
+        return True
 
     async def _disturb(self, proxy, how):
         proxy.delay = self.chance.uniform(0.005, 0.05) if how == "delay" else 0
         proxy.blackhole(how == "blackhole")
         if how != "cut":
-            await self._lasting(3)
+            await self.lasting(3)
         if how == "cut" or (how == "blackhole" and self.chance.random() < 0.5):
             proxy.cut()
         proxy.delay = 0
         proxy.blackhole(False)
 
-    def link_faults(self):
+    def _link_faults(self):
         def fault(name, proxies, how):
             def disturb():
                 return self._disturb(self.chance.choice(proxies), how)
@@ -96,9 +80,8 @@ class Cluster:
         await self.broker.restart()
 
     async def _a_worker(self):
-        with contextlib.suppress(BrokerError, IndexError):
-            return [self.chance.choice(await workers(self.broker, "ready"))["pid"]]
-        return []
+        ready = await self.ready_workers()
+        return [self.chance.choice(ready)["pid"]] if ready else []
 
     async def _restart_hand_started(self, pid):
         for worker in self.workers:
@@ -109,5 +92,5 @@ class Cluster:
     async def _freeze(self, pid, longest):
         with contextlib.suppress(ProcessLookupError):  # the broker ends a frozen worker of its own
             os.kill(pid, signal.SIGSTOP)
-            await self._lasting(longest)
+            await self.lasting(longest)
             os.kill(pid, signal.SIGCONT)

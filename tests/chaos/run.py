@@ -1,6 +1,7 @@
 """One chaos run and its checks. The seed fixes the rollouts and the faults; the machine decides where each lands."""
 
 import asyncio
+import itertools
 import random
 import signal
 from collections import Counter, defaultdict
@@ -8,9 +9,8 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from tests.chaos.faults import Cluster
 from tests.counting import TASKS, reward_for, row
-from tests.stack import PATIENCE, Rollout, gym_session, is_running, until, until_usage
+from tests.stack import PATIENCE, Rollout, gym_session, is_running, until
 
 AT_ONCE = 96
 
@@ -18,24 +18,23 @@ AT_ONCE = 96
 @dataclass
 class Outcome:
     scored: int = 0
+    replayed: int = 0
     masked: Counter = field(default_factory=Counter)
     faults: Counter = field(default_factory=Counter)
     problems: list = field(default_factory=list)
 
 
-async def chaos(stack, *, rollouts, seed, replay, deduplicate=True, pause=0.05):
-    """`pause` is the mean time that the model takes over a turn."""
-    cluster, outcome, finished = Cluster(stack, random.Random(seed)), Outcome(), asyncio.Event()
+async def chaos(stack, *, on, rollouts, seed, pause=0.05, **options):
+    """Plays at least `rollouts` on that kind of cluster, and more until it has had each of its faults.
+
+    `pause` is the mean time that the model takes over a turn. `options` are for the cluster's `start`.
+    """
+    cluster = on(stack, random.Random(seed))
+    outcome = Outcome(faults=cluster.inflicted)
+    finished = asyncio.Event()
     stack.switch("sandbox")
-    await cluster.start(replay=replay, deduplicate=deduplicate)
-    processes = [
-        cluster.kill_facade,
-        cluster.freeze_facade,
-        cluster.kill_worker,
-        cluster.freeze_worker,
-        cluster.kill_broker,
-    ]
-    numbers = iter(range(rollouts))
+    await cluster.start(**options)
+    numbers = itertools.takewhile(lambda n: n < rollouts or not cluster.has_had_every_fault(), itertools.count())
 
     async def play_on(session):
         for number in numbers:
@@ -49,11 +48,11 @@ async def chaos(stack, *, rollouts, seed, replay, deduplicate=True, pause=0.05):
 
     try:
         async with gym_session() as session, asyncio.TaskGroup() as group:
-            for faults in (cluster.link_faults(), processes):
+            for faults in cluster.series():
                 group.create_task(cluster.afflict(faults, finished))
             await asyncio.gather(*(play_on(session) for _ in range(AT_ONCE)))
             finished.set()
-        outcome.faults = cluster.inflicted
+        outcome.replayed = rollouts_replayed(stack)
         outcome.problems += calls_run_twice(stack)
         if not outcome.problems:
             await check_nothing_is_held(stack, cluster)
@@ -77,10 +76,18 @@ async def play(session, cluster, outcome, number, chance, pause):
     verdict = await rollout.verify(url=chance.choice(cluster.fronts))
     if verdict["mask_sample"]:
         outcome.masked[verdict["failure_kind"]] += 1
+        if not cluster.may_mask(verdict["failure_kind"]):
+            outcome.problems.append(f"rollout {number} was masked: {verdict['failure_reason']}")
     elif verdict["reward"] == reward_for(index, count) and outputs == [str(step + 1) for step in range(count)]:
         outcome.scored += 1
     else:
         outcome.problems.append(f"rollout {number} made {count} calls, saw {outputs} and got {verdict['reward']}")
+
+
+def rollouts_replayed(stack):
+    played = {(tag, deployment) for _, deployment, tag in stack.events("increment")}
+    deployments = Counter(tag for tag, _ in played)
+    return sum(count > 1 for count in deployments.values())
 
 
 def calls_run_twice(stack):
@@ -93,7 +100,11 @@ def calls_run_twice(stack):
 
 
 async def check_nothing_is_held(stack, cluster):
-    await until_usage(cluster.broker, held_slots=0, queued=0)
+    async def is_empty():
+        [bundle] = (await cluster.status())["bundles"]
+        return not bundle["usage"]["queued"] and not any(bundle["usage"]["slots"].values())
+
+    await until(is_empty, "every slot and the queue to be empty")
     sandboxes = [int(words[2]) for words in stack.events("process")]
     await until(lambda: not [pid for pid in sandboxes if is_running(pid, "sleep")], "every sandbox process to end")
     for process in (*cluster.workers, cluster.broker):

@@ -1,0 +1,70 @@
+"""What a chaos run plays on: a broker, workers and facades, and the turns that their faults take."""
+
+import asyncio
+from collections import Counter
+
+from broker.client import Client
+from broker.episodes import BrokerError
+from tests.stack import until
+
+
+class Cluster:
+    """A subclass's `start` sets `broker`, `workers` (those started by hand) and `fronts` (where rollouts are sent)."""
+
+    longest_calm = 1.5
+    """Seconds between two faults of a series."""
+
+    def __init__(self, stack, chance):
+        self.stack = stack
+        self.chance = chance
+        self.inflicted = Counter()
+
+    async def stop(self):
+        """Ends what the stack does not."""
+
+    def series(self):
+        """Lists of faults. Those of one list take turns, and the lists run side by side."""
+        raise NotImplementedError
+
+    def may_mask(self, kind):
+        """Whether its faults are a reason for this kind of failure."""
+        raise NotImplementedError
+
+    def admin(self):
+        return Client(self.broker.address)
+
+    async def status(self):
+        """Waits for a broker that is being restarted."""
+
+        async def answer():
+            try:
+                return await self.admin().status()
+            except BrokerError:
+                return None
+
+        return await until(answer, "the broker's status")
+
+    async def ready_workers(self):
+        return [worker for worker in (await self.status())["workers"] if worker["health"] == "ready"]
+
+    async def until_ready(self, workers):
+        async def are_ready():
+            return len(await self.ready_workers()) == workers
+
+        await until(are_ready, f"{workers} workers")
+
+    def has_had_every_fault(self):
+        return all(self.inflicted[fault.__name__] for faults in self.series() for fault in faults)
+
+    async def afflict(self, faults, finished):
+        """Inflicts each of these faults in turn, in a new order each round, until the rollouts have `finished`."""
+        while True:
+            for fault in self.chance.sample(faults, len(faults)):
+                await self.lasting(self.longest_calm)
+                if finished.is_set():
+                    return
+                await fault()
+                self.inflicted[fault.__name__] += 1
+
+    async def lasting(self, longest):
+        await asyncio.sleep(self.chance.uniform(0.1, longest))
