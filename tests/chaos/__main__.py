@@ -7,6 +7,7 @@ import sys
 
 from tests.chaos.batch import batch
 from tests.chaos.faults import Failing
+from tests.chaos.healthy import Healthy
 from tests.chaos.isolated_run import COMMAND
 from tests.chaos.report import run
 from tests.chaos.run import chaos
@@ -23,6 +24,10 @@ def passes_with_failures(rollouts, seed):
     return few_masked and forgetful.problems and not (plain.problems or replayed.problems)
 
 
+def passes_with_events_alone(rollouts, seed):
+    return not run("events alone, without replay", chaos, on=Healthy, rollouts=rollouts, seed=seed).problems
+
+
 def passes_across_hosts(rollouts, seed):
     return subprocess.run([*COMMAND, str(rollouts), str(seed)]).returncode == 0
 
@@ -37,6 +42,7 @@ def passes_in_batches(rollouts, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="A size of 0 leaves those runs out.")
     parser.add_argument("--rollouts", type=int, default=10_000, help="with failing links and processes")
+    parser.add_argument("--events", type=int, default=2000, help="rollouts with everyday events, and no failure")
     parser.add_argument("--across-hosts", type=int, default=2000, help="rollouts with partitions")
     parser.add_argument("--batch", type=int, default=4096, help="rollouts that are launched at once")
     parser.add_argument("--seed", type=int, default=1)
@@ -45,6 +51,7 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     sizes = {
         passes_with_failures: options.rollouts,
+        passes_with_events_alone: options.events,
         passes_across_hosts: options.across_hosts,
         passes_in_batches: options.batch,
     }

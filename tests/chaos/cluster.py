@@ -5,6 +5,7 @@ from collections import Counter
 
 from broker.client import Client
 from broker.episodes import BrokerError
+from tests.chaos.events import Events
 from tests.stack import until
 
 
@@ -18,6 +19,9 @@ class Cluster:
         self.stack = stack
         self.chance = chance
         self.inflicted = Counter()
+        self.finished = asyncio.Event()
+        """The last rollout has ended."""
+        self.events = Events(self)
 
     async def stop(self):
         """Ends what the stack does not."""
@@ -29,6 +33,9 @@ class Cluster:
     def may_mask(self, kind):
         """Whether its faults are a reason for this kind of failure."""
         raise NotImplementedError
+
+    def dial_flags(self, role):
+        return [f"--broker={self.broker.address}"]
 
     def admin(self):
         return Client(self.broker.address)
@@ -56,12 +63,12 @@ class Cluster:
     def has_had_every_fault(self):
         return all(self.inflicted[fault.__name__] for faults in self.series() for fault in faults)
 
-    async def afflict(self, faults, finished):
-        """Inflicts each of these faults in turn, in a new order each round, until the rollouts have `finished`."""
+    async def afflict(self, faults):
+        """Inflicts each of these faults in turn, in a new order each round, until the rollouts have finished."""
         while True:
             for fault in self.chance.sample(faults, len(faults)):
                 await self.lasting(self.longest_calm)
-                if finished.is_set():
+                if self.finished.is_set():
                     return
                 await fault()
                 self.inflicted[fault.__name__] += 1

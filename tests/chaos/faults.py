@@ -5,7 +5,6 @@ import os
 import signal
 
 from tests.chaos.cluster import Cluster
-from tests.counting import SOURCE
 from tests.proxy import Proxy
 from tests.stack import free_port
 
@@ -19,7 +18,7 @@ class Failing(Cluster):
         command = ["episode-broker"] if deduplicate else ["python", "-m", "tests.chaos.forgetful_broker"]
         flags = ["--capacity=64", f"--worker-timeout={WORKER_TIMEOUT}", "--idle-timeout=30", *["--replay"] * replay]
         self.broker = await stack.start(
-            *command, "serve", SOURCE, f"--listen=127.0.0.1:{free_port()}", *flags
+            *command, *self.events.serve, f"--listen=127.0.0.1:{free_port()}", *flags
         ).listening()
         self.streams = [await self._proxy(self.broker) for _ in range(4)]
         self.facades = [await stack.facade(proxy) for proxy in self.streams[:2]]
@@ -35,7 +34,8 @@ class Failing(Cluster):
 
     def series(self):
         processes = [self.kill_facade, self.freeze_facade, self.kill_worker, self.freeze_worker, self.kill_broker]
-        return [self._link_faults(), processes]
+        processes += [self.events.hand_over, self.events.change_bundle]
+        return [self._link_faults(), processes, [self.events.lose_trainer]]
 
     def may_mask(self, kind):
         return True

@@ -13,7 +13,6 @@ from broker.client import Client, Credentials
 from broker.episodes import Kind
 from tests.chaos.cluster import Cluster
 from tests.chaos.network import dropping, make_hosts
-from tests.counting import SOURCE
 from tests.stack import BIN, Rollout, gym_session, until
 
 WORKER_TIMEOUT = 4
@@ -30,7 +29,7 @@ class SeparateHosts(Cluster):
         self._authority = trustme.CA()
         flags = ["--replay", "--capacity=64", "--workers=0", f"--worker-timeout={WORKER_TIMEOUT}", "--idle-timeout=30"]
         flags += [f"--listen={self._address}", *self._make_secrets()]
-        self.broker = self._start_on(self._hub, "episode-broker", "serve", SOURCE, *flags)
+        self.broker = self._start_on(self._hub, "episode-broker", *self.events.serve, *flags)
         self._worker_on = {host: self._start_worker(host) for host in others[:3]}
         self._facade_on = {host: self._start_facade(host) for host in others[3:]}
         self.workers = list(self._worker_on.values())
@@ -73,6 +72,8 @@ class SeparateHosts(Cluster):
         return [
             [self.part_worker_briefly, self.part_worker_until_given_up, self.part_worker_until_it_exits],
             [self.part_facade_briefly, self.part_facade_until_it_masks],
+            [self.events.hand_over, self.events.change_bundle],
+            [self.events.lose_trainer],
         ]
 
     def may_mask(self, kind):

@@ -31,9 +31,9 @@ async def chaos(stack, *, on, rollouts, seed, pause=0.05, **options):
     """
     cluster = on(stack, random.Random(seed))
     outcome = Outcome(faults=cluster.inflicted)
-    finished = asyncio.Event()
     stack.switch("sandbox")
     await cluster.start(**options)
+    await cluster.events.note_version()
     numbers = itertools.takewhile(lambda n: n < rollouts or not cluster.has_had_every_fault(), itertools.count())
 
     async def play_on(session):
@@ -49,12 +49,13 @@ async def chaos(stack, *, on, rollouts, seed, pause=0.05, **options):
     try:
         async with gym_session() as session, asyncio.TaskGroup() as group:
             for faults in cluster.series():
-                group.create_task(cluster.afflict(faults, finished))
+                group.create_task(cluster.afflict(faults))
             await asyncio.gather(*(play_on(session) for _ in range(AT_ONCE)))
-            finished.set()
+            cluster.finished.set()
         outcome.replayed = rollouts_replayed(stack)
         outcome.problems += calls_run_twice(stack)
         if not outcome.problems:
+            await cluster.events.cancel_dead_trainers()
             await check_nothing_is_held(stack, cluster)
     finally:
         await cluster.stop()
@@ -63,6 +64,7 @@ async def chaos(stack, *, on, rollouts, seed, pause=0.05, **options):
 
 async def play(session, cluster, outcome, number, chance, pause):
     index, count = chance.randrange(TASKS), chance.randint(1, 6)
+    least_bonus = cluster.events.bonus
     rollout = await Rollout(session, chance.choice(cluster.fronts), row(index)).seed()
     outputs = []
     for _ in range(count):
@@ -78,10 +80,15 @@ async def play(session, cluster, outcome, number, chance, pause):
         outcome.masked[verdict["failure_kind"]] += 1
         if not cluster.may_mask(verdict["failure_kind"]):
             outcome.problems.append(f"rollout {number} was masked: {verdict['failure_reason']}")
-    elif verdict["reward"] == reward_for(index, count) and outputs == [str(step + 1) for step in range(count)]:
-        outcome.scored += 1
+        return
+    bonus = await cluster.events.bonus_of(verdict["broker_version"])
+    if verdict["reward"] != reward_for(index, bonus + count) or outputs != [str(step + 1) for step in range(count)]:
+        played = f"made {count} calls with a bonus of {bonus}"
+        outcome.problems.append(f"rollout {number} {played}, saw {outputs} and got {verdict['reward']}")
+    elif bonus < least_bonus:
+        outcome.problems.append(f"rollout {number} was seeded after a reload, and played on an older version")
     else:
-        outcome.problems.append(f"rollout {number} made {count} calls, saw {outputs} and got {verdict['reward']}")
+        outcome.scored += 1
 
 
 def rollouts_replayed(stack):

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.chaos.faults import Failing
+from tests.chaos.healthy import Healthy
 from tests.chaos.run import chaos
 
 
@@ -10,6 +11,12 @@ async def test_under_faults_every_rollout_ends_with_its_true_reward_or_a_mask(st
     assert not outcome.problems
     assert outcome.scored + outcome.masked.total() >= 2000
     assert outcome.masked.total() < (3 if replay else outcome.scored)
+
+
+async def test_a_hand_over_a_dead_trainer_and_a_changed_bundle_mask_nothing_even_without_replay(stack):
+    outcome = await chaos(stack, on=Healthy, rollouts=100, seed=7)
+    assert not outcome.problems
+    assert outcome.faults.keys() == {"hand_over", "lose_trainer", "change_bundle"}
 
 
 async def test_the_run_fails_when_de_duplication_is_switched_off(stack):
