@@ -31,6 +31,7 @@ from broker.sources.spec import SourceKind, SourceSpec
 DEFAULT_SLOTS = 8
 CALL_TIMEOUT = 600.0
 DRAIN_TIMEOUT = 20.0
+JOB_TIMEOUT = 60.0
 _AGENTENV_WORKERS = 2
 """AgentEnv's steps and a bundle's verifiers run in the worker, so a single one would be the bottleneck."""
 _BUNDLE_NAME = re.compile(r"[^=/:]+")
@@ -106,6 +107,8 @@ class BrokerOptions(WearOptions, LogOptions):
     worker_timeout: Seconds = option(30.0, "S", "give up a worker that is silent for this long")
     broker_timeout: Seconds = option(BROKER_TIMEOUT, "S", "how long the broker's own workers outlive it after a crash")
     drain_timeout: Seconds = option(DRAIN_TIMEOUT, "S", "how long open episodes get after SIGTERM or drain")
+    hand_over: bool = option(False, "", "on SIGTERM, end at once and leave queue and episodes to the next broker")
+    job_timeout: Seconds = option(JOB_TIMEOUT, "S", "a job with no client for this long gives its slots to others")
     ray: str = option("", "ADDRESS", "launch workers on this Ray cluster")
     advertise: Address | None = option(None, "HOST:PORT", "with --ray, the address that workers dial")
     token_file: File | None = option(None, "FILE", "the clients' token (or set EPISODE_BROKER_TOKEN)")
@@ -153,7 +156,18 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
             bundles[name] = table.model_copy(update={"workers": _AGENTENV_WORKERS})
         if table.max_workers is not None and table.max_workers < table.workers:
             raise BrokerError(f'bundle "{name}" has more workers than max-workers. Raise max-workers.')
+    if options.hand_over:
+        _check_hand_over(options, bundles)
     return Settings(options, bundles)
+
+
+def _check_hand_over(options: ServeOptions, bundles: dict[str, BundleTable]) -> None:
+    if not options.journal:
+        raise BrokerError("--hand-over leaves episodes in the journal. Drop --no-journal, or --hand-over.")
+    if not split_address(options.listen)[1]:
+        raise BrokerError("with --hand-over, clients must find the next broker on the same port. Give one in --listen.")
+    if options.ray and not all(table.replay for table in bundles.values()):
+        raise BrokerError("Ray workers end with their broker, so --hand-over would lose episodes. Add --replay.")
 
 
 def state_home() -> Path:

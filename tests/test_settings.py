@@ -93,3 +93,17 @@ def test_a_local_agentenv_bundle_has_two_workers_unless_it_is_told_otherwise(rea
     flags = [[], ["--workers=1"], ["--ray=auto"]]
     assert [read("", "installed", *more).bundles["installed"].workers for more in flags] == [2, 1, 1]
     assert read(CLEAN).bundles["Main"].workers == 1
+
+
+@pytest.mark.parametrize(
+    ("flag", "fix"),
+    [
+        ("--no-journal", "Drop --no-journal"),
+        ("--listen=127.0.0.1:0", "Give one in --listen"),
+        ("--ray=auto", "Add --replay"),
+    ],
+)
+def test_a_hand_over_that_would_lose_episodes_is_refused(read, flag, fix):
+    assert read(CLEAN, "--hand-over").options.hand_over
+    with pytest.raises(BrokerError, match=fix):
+        read(CLEAN, "--hand-over", flag)

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from broker.cli import admin, check, episodes, serve, status, warm, worker
+from broker.cli import admin, cancel, check, episodes, serve, status, warm, worker
 from broker.client.options import DialOptions
 from broker.console.options import Options, add_flags
 from broker.console.process import new_parser, run_command
@@ -35,6 +35,7 @@ def build_parser() -> argparse.ArgumentParser:
         "bundle", metavar="BUNDLE", help="the bundle's name"
     )
     add("drain", "let open episodes finish, then end the broker", admin.DrainOptions, admin.drain, _ADMIN)
+    cancel.add_arguments(add("cancel", "mask an open episode, or all of a job's", DialOptions, cancel.run, _ADMIN))
     add("reload", "make the broker read its config again", DialOptions, admin.reload, _ADMIN)
     add(
         "episodes", "list episodes, or show one's timeline", episodes.EpisodesOptions, episodes.run, _ADMIN

@@ -49,7 +49,7 @@ class Client:
         self.job = job
         self._credentials = credentials or Credentials()
         self._timeout = timeout
-        self._link = Link(address, self._credentials, timeout, max_held, max_waiting)
+        self._link = Link(address, self._credentials, timeout, max_held, max_waiting, codec.valid(job))
         self._habits = Habits()
 
     async def __aenter__(self) -> Self:
@@ -117,6 +117,13 @@ class Client:
     async def drain(self, timeout: float | None = None) -> int:
         """Tells the broker to finish. Returns how many episodes are still open."""
         return int((await self._unary("Drain", pb.DrainRequest(timeout=timeout), self._timeout)).open)
+
+    async def cancel(self, episode: str = "", *, job: str = "") -> int:
+        """Masks one episode, or every open episode of a job, and frees their slots. Returns how many were open."""
+        if bool(episode) == bool(job):
+            raise BrokerError("name either an episode or a job to cancel.")
+        request = pb.CancelRequest(job=codec.valid(job)) if job else pb.CancelRequest(episode=codec.valid(episode))
+        return int((await self._unary("Cancel", request, self._timeout)).cancelled)
 
     async def reload(self) -> None:
         await self._unary("Reload", pb.ReloadRequest(), None)

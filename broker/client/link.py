@@ -49,13 +49,19 @@ class _Pending:
 
 
 class Link:
-    def __init__(self, address: str, credentials: Credentials, timeout: float, max_held: int, max_waiting: int) -> None:
+    def __init__(
+        self, address: str, credentials: Credentials, timeout: float, max_held: int, max_waiting: int, job: str
+    ) -> None:
         self.is_up = False
         self._address = address
         self._credentials = credentials
         self._timeout = timeout
         self._hello = pb.Hello(
-            client=secrets.token_hex(8), max_held=max_held, max_waiting=max_waiting, heartbeat=heartbeat_for(timeout)
+            client=secrets.token_hex(8),
+            max_held=max_held,
+            max_waiting=max_waiting,
+            heartbeat=heartbeat_for(timeout),
+            job=job,
         )
         self._ids = itertools.count(1)
         self._pending: dict[int, _Pending] = {}

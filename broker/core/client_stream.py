@@ -1,6 +1,6 @@
 """One client's stream, and the requests on it that await a reply."""
 
-from broker.core.ports import StreamPort
+from broker.core.ports import MISSED_WHEN_SILENT, StreamPort
 from broker.play.requests import Request
 from broker.wire import broker_pb2 as pb
 from broker.wire.stream import MAX_HEARTBEAT
@@ -18,6 +18,8 @@ class ClientStream:
         """Among its client's streams."""
         self.waiting: dict[int, tuple[str, Request]] = {}
         """Each request with its episode's id, by the request's."""
+        self.jobs: set[str] = set()
+        """That of its hello, and those of the episodes that it has asked about."""
         self._max_held = 0
         self._max_waiting = 0
         self._without_slot: set[int] = set()
@@ -32,9 +34,17 @@ class ClientStream:
     def greet(self, hello: pb.Hello) -> None:
         self.client = hello.client
         self.number = hello.stream
+        if hello.job:
+            self.jobs.add(hello.job)
         self._max_held = hello.max_held
         self._max_waiting = hello.max_waiting
         self.port.set_heartbeat(max(_MIN_HEARTBEAT, min(MAX_HEARTBEAT, hello.heartbeat or MAX_HEARTBEAT)))
+
+    def vouches_for(self, jobs: set[str]) -> set[str]:
+        """Which of these it shows to be alive. A released client names no job, and may be any one's until it asks."""
+        if self.port.missed >= MISSED_WHEN_SILENT:
+            return set()
+        return jobs & self.jobs if self.jobs else jobs
 
     def take(self, episode_id: str, request: Request, *, needs_slot: bool) -> bool:
         """Returns False for a request past either limit. Only one whose caller will resend it is ever refused."""

@@ -100,6 +100,7 @@ class Clients:
             self._pass_on(stream, episode, request, needs_slot=not episode.play.has_slot)
 
     def _pass_on(self, stream: ClientStream, episode: OpenEpisode, request: Request, *, needs_slot: bool) -> None:
+        stream.jobs.add(episode.pooled.job)
         if stream.take(episode.pooled.id, request, needs_slot=needs_slot):
             self._loop.tell(episode, Play.asked, request)
             if needs_slot and stream.is_overfull and episode.play.state is not PlayState.ENDED:

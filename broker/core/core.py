@@ -6,6 +6,7 @@
 import math
 from collections.abc import Iterable
 
+from broker.core.absence import Absences
 from broker.core.bundles import Bundles, Served
 from broker.core.client_stream import ClientStream
 from broker.core.clients import Clients
@@ -15,9 +16,10 @@ from broker.core.recovery import LastRun, recover
 from broker.core.status import note_limit, status_of
 from broker.core.workers import BundleWorkers, Member, WorkerPort
 from broker.episodes import MAX_NAME_LENGTH, BrokerError, Failure, Kind, TaskIndex
+from broker.play.play import Play
 from broker.pool.pool import MAX_WAITING, Pool
 from broker.pool.queue import Share
-from broker.settings import BundleTable, Settings
+from broker.settings import JOB_TIMEOUT, BundleTable, Settings
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 
@@ -29,10 +31,12 @@ class Core:
         self.bundles = Bundles()
         self.workers: dict[str, BundleWorkers] = {}
         """By bundle."""
+        self.job_timeout = JOB_TIMEOUT
         self._journal = journal
         self._worker_timeout = worker_timeout
         self._loop = EffectLoop(self.pool, journal)
         self._clients = Clients(self._loop, self.bundles)
+        self._absences = Absences(self._loop)
         self._joined: dict[WorkerPort, tuple[BundleWorkers, Member]] = {}
 
     @property
@@ -67,6 +71,7 @@ class Core:
         options = settings.options
         shares = {name: Share(job.weight, job.cap or math.inf) for name, job in options.jobs.items()}
         self.pool.configure(options.total_capacity or math.inf, shares)
+        self.job_timeout = options.job_timeout
         for name, served in self.bundles.items():
             if name in settings.bundles:
                 served.configure(settings.bundles[name])
@@ -112,6 +117,23 @@ class Core:
         with self._loop.event(now):
             self.pool.warm(served.pooled, (task for task in tasks for _ in range(request.copies)), now)
         return episodes
+
+    def cancel(self, request: pb.CancelRequest, now: float) -> int:
+        """Returns how many episodes were open."""
+        episodes = self._loop.episodes
+        if request.job:
+            chosen = [episode for episode in episodes.values() if episode.pooled.job == request.job]
+        elif request.episode in episodes:
+            chosen = [episodes[request.episode]]
+        elif self._loop.verdicts.get(request.episode) is not None:
+            chosen = []
+        else:
+            unknown = request.episode[:MAX_NAME_LENGTH]
+            raise BrokerError(f'the broker knows no episode "{unknown}". Give an id that `episodes` lists, or a job.')
+        with self._loop.event(now):
+            for episode in chosen:
+                self._loop.tell(episode, Play.masked, Failure(Kind.CLOSED, "an admin cancelled it."))
+        return len(chosen)
 
     # Workers
 
@@ -168,6 +190,8 @@ class Core:
                 if self.draining or served.retiring:
                     self.pool.cool(served.pooled)
             self.pool.tick(now)
+        with self._loop.event(now):
+            self._absences.tick(elapsed, self.job_timeout)
         self._drop_retired(now)
 
     def _drop_retired(self, now: float) -> None:

@@ -26,6 +26,7 @@ from broker.play.effects import (
     Attend,
     End,
     Forget,
+    GiveWay,
     PlayEffect,
     Repeat,
     Requeue,
@@ -196,6 +197,8 @@ class EffectLoop:
                 self.pool.set_aside(pooled)
             case Requeue():
                 self.pool.requeue(pooled, self.now, company=effect.company)
+            case GiveWay():
+                self.pool.give_way(pooled, self.now)
             case Acquit():
                 self.pool.acquit(pooled, self.now)
             case Forget():

@@ -6,6 +6,9 @@ from broker.wire import broker_pb2 as pb
 
 Frame = TypeVar("Frame", contravariant=True)
 
+MISSED_WHEN_SILENT = 3
+"""Heartbeats."""
+
 
 class StreamPort(Protocol[Frame]):
     """Our end of a client's or a worker's stream. See `broker.wire.stream.Stream`."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from broker.core.bundles import Served
 from broker.core.loop import EffectLoop
-from broker.core.ports import StreamPort
+from broker.core.ports import MISSED_WHEN_SILENT, StreamPort
 from broker.core.reports import SlotReports
 from broker.episodes import Failure, Kind
 from broker.pool.state import PooledWorker
@@ -20,7 +20,6 @@ from broker.wire.stream import heartbeat_for
 from broker.workers.launcher import Health
 
 _DEPLOYS_PER_CORE = 2
-_MISSED_WHEN_SILENT = 3
 _FAILED_STARTS_TO_MASK = 3
 
 log = logging.getLogger(__name__)
@@ -186,7 +185,7 @@ class BundleWorkers:
                 if member.grace <= 0:
                     self._lose(member, f"it was silent for worker-timeout ({self._timeout:g} s).")
             elif self._loop.is_connected(member.worker):
-                self._pool.set_usable(member.worker, member.port.missed < _MISSED_WHEN_SILENT and not member.leaving)
+                self._pool.set_usable(member.worker, member.port.missed < MISSED_WHEN_SILENT and not member.leaving)
         has_worker = any(member.was_ready for member in self.members.values())
         if self.failed_starts >= _FAILED_STARTS_TO_MASK and not has_worker:
             failure = Failure(Kind.DEPLOY_FAILED, f"no worker can start: {self.start_failure}")

@@ -59,6 +59,10 @@ class Requeue:
     """In quarantine, the most suspects that may be deployed with it. 0 puts it back in line."""
 
 
+class GiveWay:
+    """Give up the slot, and stay out of line until a caller waits."""
+
+
 class Acquit:
     """The episode needs quarantine no longer."""
 
@@ -76,4 +80,4 @@ class Forget:
     """Free the episode's place. Nobody was ever told of it, so it has no verdict."""
 
 
-PlayEffect = Write | Respond | Work | Repeat | Rest | Attend | SetAside | Requeue | Acquit | End | Forget
+PlayEffect = Write | Respond | Work | Repeat | Rest | Attend | SetAside | Requeue | GiveWay | Acquit | End | Forget

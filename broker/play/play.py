@@ -3,7 +3,7 @@
     SEEDING --admitted--> QUEUED --placed--> DEPLOYING --deployed--> RESTING <--> CALLING
                             ^                    |                      |
                             +---- turned_away ---+                      +-------> SCORING --scored--> ENDED
-                            +---- lost, with replay, from any state that has a slot
+                            +---- lost or deserted, with replay, from any state that has a slot
 
 Any state may also go to ENDED with a failure. Each public method is an event: it takes the time, and returns effects.
 
@@ -35,6 +35,7 @@ from broker.play.effects import (
     Attend,
     End,
     Forget,
+    GiveWay,
     PlayEffect,
     Repeat,
     Requeue,
@@ -280,6 +281,17 @@ class Play:
         self._effects.append(Write(pb.Event(requeued=pb.Failure(reason=reason))))
         self._enter(now, QUEUED)
 
+    @_event(*_PLACED)
+    def deserted(self, now: float, failure: Failure) -> None:
+        """Its caller seems to have gone, and others want its slot. That masks it only if it could not be rebuilt."""
+        if not self._has_played():
+            self._has_been_deployed = False
+        elif not self.replay:
+            raise EpisodeFailed(failure.kind, failure.reason)
+        self._effects.append(Write(pb.Event(requeued=pb.Failure(reason=failure.reason))))
+        self._effects.append(GiveWay())
+        self._enter(now, QUEUED)
+
     # From its worker
 
     @_event(DEPLOYING)
@@ -431,8 +443,11 @@ class Play:
         has_lost_its_caller = self.state is CALLING and self._is_at_new_work() and not self._current
         if not close.by_model or has_lost_its_caller or self.calls.has_missed:
             return close.failure
+        return None if self._has_played() else UNPLAYED
+
+    def _has_played(self) -> bool:
         may_have_played = self.state is DEPLOYING and self._has_been_deployed  # in the broker's last run
-        return None if self.calls.records or self._verify or may_have_played else UNPLAYED
+        return bool(self.calls.records or self._verify or may_have_played)
 
     def _mask(self, now: float, failure: Failure, *, closed: bool = False) -> None:
         self._end(now, codec.masked(failure, self._bundle.components), closed=closed)

@@ -8,7 +8,7 @@
 3. An episode ends exactly once: by `end`, or by a `Mask` effect.
 4. A seed is answered at once while fewer than `max_queue` answered episodes wait, and is held back otherwise.
 5. A queued episode whose caller has gone, or has long been silent, is set aside. It keeps its place for when the
-   caller comes back, and is not deployed meanwhile.
+   caller comes back, and is not deployed meanwhile. So is one that an earlier run left queued.
 6. Warm episodes take only slots that nobody wants, are claimed once, and give way to demand.
 7. A retry ends the episodes of its earlier attempts, and takes their place in the queue. A seed of an attempt that has
    been retried takes no slot.
@@ -27,7 +27,7 @@ from broker.episodes import MIB, Attempt, Failure, Kind, Task
 from broker.pool.effects import Deploy, Evict, Remove
 from broker.pool.ledger import Ledger
 from broker.pool.limits import Limits
-from broker.pool.queue import Share
+from broker.pool.queue import Job, Share
 from broker.pool.state import Bundle, PooledEpisode, PooledWorker, Slot, SlotState
 from broker.pool.warmth import Warmth, Wish
 
@@ -95,6 +95,15 @@ class Pool:
         wanted += len(bundle.retries.due)
         return int(min(bundle.held + min(wanted, self.total - self.held), bundle.limits.capacity))
 
+    def is_wanted(self, bundle: Bundle, job: Job) -> bool:
+        """Whether an episode waits for what a slot of this job in this bundle would free."""
+        if bundle.free <= 0 and bundle.queue.contenders():
+            return True
+        if self.held >= self.total and any(each.free > 0 and each.queue.contenders() for each in self.bundles):
+            return True
+        lanes = (each.lanes.get(job.name) for each in self.bundles)
+        return not job.has_room and any(lane and lane.in_line for lane in lanes)
+
     def lose_worker(self, worker: PooledWorker, failure: Failure) -> None:
         """Its slots stay held until its episodes are back in line, or newer episodes would take them."""
         worker.usable = False
@@ -146,14 +155,14 @@ class Pool:
         if attempt:
             self._replace_earlier(episode, attempt)
         if placed is None:
-            self._ledger.enqueue(episode, now)
-            bundle.idle.start(episode, now)
+            bundle.waiting.start(episode, now)
         else:
             self._ledger.charge(self._ledger.occupy(*placed, task, now), episode)
         return episode
 
     def attend(self, episode: PooledEpisode, now: float) -> None:
         """A caller waits for an episode that has no slot."""
+        self._end_turn(episode, now)
         if self._ledger.line_up(episode):
             self.settle(now)
 
@@ -162,7 +171,7 @@ class Pool:
 
     def work(self, episode: PooledEpisode, now: float, *, scoring: bool = False) -> None:
         """A call or scoring begins, and the idle clock stops."""
-        episode.bundle.idle.stop(episode)
+        self._end_turn(episode, now)
         episode.bundle.busy.start(episode, now)
         if scoring and episode.slot:
             episode.slot.state = SlotState.SCORING
@@ -182,6 +191,14 @@ class Pool:
             episode.bundle.quarantine.line_up(episode, company, now)
         self._ledger.enqueue(episode, now)
         self.settle(now)
+
+    def give_way(self, episode: PooledEpisode, now: float) -> None:
+        """The episode gives up its deployment, and is set aside."""
+        self._ledger.detach(episode)
+        episode.bundle.quarantine.discard(episode)
+        episode.queued_at = now
+        episode.bundle.waiting.start(episode, now)
+        episode.bundle.idle.start(episode, now)
 
     def acquit(self, episode: PooledEpisode, now: float) -> None:
         """A suspect has done no harm, so the next has its turn."""
@@ -367,6 +384,11 @@ class Pool:
             warmth.wishes.discard(wish)
         for slot in warmth.spares.clock.expired(now, bundle.limits.warm_timeout):
             self._ledger.tear_down(slot)
+
+    def _end_turn(self, episode: PooledEpisode, now: float) -> None:
+        since = episode.bundle.idle.since.pop(episode, None)
+        if since is not None and since < now:  # else the request had waited for its deployment
+            episode.lane.job.turns.append(now - since)
 
     # Seeds
 

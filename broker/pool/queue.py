@@ -7,8 +7,11 @@ owed beyond that is carried forward as credit: weights of 3 to 1 then hold even 
 import heapq
 import math
 import random
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
+
+_KEPT_TURNS = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +27,13 @@ class Job:
     held: int = 0
     """Slots, across bundles."""
     lanes: int = 0
+    turns: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT_TURNS))
+    """Seconds for which its episodes were silent, before each of its latest requests."""
+
+    @property
+    def long_turn(self) -> float:
+        """Nine in ten of those were no longer. Not the median, since the calls of one turn come with no pause."""
+        return sorted(self.turns)[len(self.turns) * 9 // 10] if self.turns else math.inf
 
     @property
     def has_room(self) -> bool:

@@ -1,4 +1,4 @@
-"""The broker's life: taking up its bundles and the last run's episodes, keeping time, reloading, and draining."""
+"""The broker's life: taking up its bundles and the last run's episodes, keeping time, reloading, and ending."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from broker.workers.worker import TEARDOWN_TIMEOUT
 _TICK = LINGER / 2
 CONFIG_TIMEOUT = 10.0
 DIGEST_TIMEOUT = 3600.0
-_RELOADABLE = {"total_capacity", "drain_timeout"}
+_RELOADABLE = {"total_capacity", "drain_timeout", "job_timeout"}
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,7 @@ class Broker:
         self._reloading = asyncio.Lock()
         self._started = False
         self._deadline = math.inf
+        self._hands_over = False
 
     def status(self) -> pb.StatusResponse:
         return self.core.status(time.monotonic())
@@ -56,8 +57,25 @@ class Broker:
             log.info("draining: %d open episodes have %g s to finish", self.core.open_episodes, timeout)
         self.core.drain()
 
-    async def run(self, listening: Callable[[], Awaitable[None]], serving: Callable[[bool], Awaitable[None]]) -> None:
-        """Serves until drained. `listening` starts the servers; `serving` hears when admission begins and ends."""
+    def terminate(self) -> None:
+        """What SIGTERM does."""
+        if self.core.draining:
+            self.drain(0)
+        elif self._can_hand_over():
+            self._hands_over = True
+        else:
+            self.drain()
+
+    async def run(
+        self,
+        listening: Callable[[], Awaitable[None]],
+        serving: Callable[[bool], Awaitable[None]],
+        hang_up: Callable[[], Awaitable[None]],
+    ) -> None:
+        """Serves until it is drained or has handed over.
+
+        `listening` starts the servers, `serving` hears when admission begins and ends, and `hang_up` ends every stream.
+        """
         digests = await self._digests(self._settings)
         failure: BrokerError | None = None
         async with self._tasks as tasks:
@@ -72,16 +90,23 @@ class Broker:
                 await self._launchers.take_over(self._launched)
                 await listening()
                 await self._launch(added, self._settings)
-                if not self.core.draining:
+                if not self._is_ending():
                     self._started = True
                     await serving(True)
-                await _until(lambda: self.core.draining)
+                await _until(self._is_ending)
                 await serving(False)
             except BrokerError as error:
                 failure = error
-                self.drain(0)
-            await self._wind_down()
-            clock.cancel()
+                # An upgrade that cannot start must not cost the episodes that it was handed.
+                self._hands_over = bool(self.core.open_episodes) and self._can_hand_over()
+                if not self._hands_over:
+                    self.drain(0)
+            if self.core.draining:
+                await self._wind_down()
+                clock.cancel()
+            else:
+                clock.cancel()
+                await self._hand_over(hang_up)
             self.journal.close()
         if failure:
             raise failure
@@ -117,7 +142,7 @@ class Broker:
             self.core.configure(settings)
 
     def _check_reloadable(self, settings: Settings) -> None:
-        if self.core.draining or not self._started:
+        if self._is_ending() or not self._started:
             raise BrokerError("the broker is starting or shutting down, and cannot reload now.")
         for name in sorted(BrokerOptions.model_fields.keys() - _RELOADABLE):
             if getattr(settings.options, name) != getattr(self._settings.options, name):
@@ -141,12 +166,12 @@ class Broker:
 
     async def _launch(self, added: list[LaunchedWorkers], settings: Settings) -> None:
         """Returns when each bundle's first workers are ready. One that hangs does not hold up newer settings."""
-        if self.core.draining:
+        if self._is_ending():
             return
         for workers in added:
             self._tasks.create_task(await self._launchers.launch(workers))
         for workers in added:
-            while not (self.core.draining or self._launchers.has_started(workers)):
+            while not (self._is_ending() or self._launchers.has_started(workers)):
                 if workers.failed_starts:
                     raise BrokerError(f'bundle "{workers.name}": {workers.start_failure}')
                 if settings != self._newest:
@@ -163,6 +188,19 @@ class Broker:
     def _end_launchers_of_dropped(self) -> None:
         for name in self._launched.keys() - self.core.bundles.keys():
             self._launched.pop(name).closing.set()
+
+    def _is_ending(self) -> bool:
+        return self.core.draining or self._hands_over
+
+    def _can_hand_over(self) -> bool:
+        """Not once the journal has failed: the next broker would mask every episode, and a drain saves some."""
+        return self._settings.options.hand_over and not self.journal.error
+
+    async def _hand_over(self, hang_up: Callable[[], Awaitable[None]]) -> None:
+        """To clients and workers it is a crash. But the journal is whole, so the next broker has nothing to guess."""
+        await hang_up()
+        self._launchers.hand_over(self._launched.values())
+        log.info("left %d open episodes to the next broker", self.core.open_episodes)
 
     async def _wind_down(self) -> None:
         await _until(lambda: not self.core.open_episodes or time.monotonic() >= self._deadline)

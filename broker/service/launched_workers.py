@@ -13,6 +13,7 @@ from broker.workers.launcher import Health
 class LaunchedWorkers:
     def __init__(self, core: Core, workers: BundleWorkers) -> None:
         self.closing = asyncio.Event()
+        self.is_handed_over = False
         self._core = core
         self._workers = workers
 

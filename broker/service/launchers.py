@@ -1,7 +1,7 @@
 """Chooses each bundle's launcher, and hands it the workers that outlived the last run."""
 
 import asyncio
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -44,9 +44,7 @@ class Launchers:
     async def take_over(self, bundles: dict[str, LaunchedWorkers]) -> None:
         self.check({name: workers.table for name, workers in bundles.items()})
         for workers in bundles.values():
-            for worker_id in workers.ids():
-                if worker_id.startswith(ID_PREFIX):
-                    workers.exited(worker_id, "ended with the broker that launched it")
+            _give_up_those_on_ray(workers)
         for scratch in Scratch.all_in(self._state.workers):
             owner = scratch.owner()
             heirs = bundles.get(owner[1]) if owner and not self._options.ray else None
@@ -68,7 +66,16 @@ class Launchers:
             return self._on_ray[workers.name].run()
         logs = LogOptions(log_level=options.log_level, log_json=options.log_json)
         template = replace(template, broker=self._state.socket)
-        return LocalLauncher(workers, self._state.workers, template, logs, self._survivors.pop(workers, [])).run()
+        survivors = self._survivors.pop(workers, [])
+        return LocalLauncher(workers, self._state.workers, template, logs, survivors, renews=options.hand_over).run()
+
+    def hand_over(self, bundles: Iterable[LaunchedWorkers]) -> None:
+        """Leaves this host's workers playing for the next broker. Those on Ray cannot outlive this one."""
+        self._state.is_handed_over = True
+        for workers in bundles:
+            workers.is_handed_over = True
+            _give_up_those_on_ray(workers)
+            workers.closing.set()
 
     def has_started(self, workers: LaunchedWorkers) -> bool:
         """Raises `BrokerError` if the bundle's launcher has given up."""
@@ -76,3 +83,9 @@ class Launchers:
             return self._on_ray[workers.name].has_started()
         ready = sum(workers.health(worker_id) is Health.READY for worker_id in workers.ids())
         return ready >= workers.table.workers
+
+
+def _give_up_those_on_ray(workers: LaunchedWorkers) -> None:
+    for worker_id in workers.ids():
+        if worker_id.startswith(ID_PREFIX):
+            workers.exited(worker_id, "ended with the broker that launched it")

@@ -20,6 +20,8 @@ from broker.wire.stream import MAX_HEARTBEAT, Stream
 
 Context = grpc.aio.ServicerContext[Any, Any]
 _PAGE = 200
+_LAST_WRITES = 0.2
+"""Seconds."""
 
 
 @contextlib.asynccontextmanager
@@ -42,6 +44,15 @@ class Rpcs:
         self._finished = True
         for stream in self._streams:
             stream.finish()
+
+    async def hang_up(self) -> None:
+        """At a hand-over: returns when no more frames can come. Whoever lacks an answer asks the next broker."""
+        self.finish_streams()
+        await asyncio.sleep(_LAST_WRITES)
+        for stream in self._streams:
+            stream.cut("the broker is handing over")
+        while self._streams:
+            await asyncio.sleep(0)
 
     async def _run(self, context: Context, stream: Stream[Any], receive: Callable[[Any], None]) -> None:
         try:
@@ -102,6 +113,12 @@ class Rpcs:
                 raise BrokerError("the timeout must be a number of seconds, 0 or more.")
             self._broker.drain(request.timeout if request.HasField("timeout") else None)
             return pb.DrainResponse(open=self._core.open_episodes)
+
+    async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
+        async with _explained(context):
+            cancelled = self._core.cancel(request, time.monotonic())
+            await self._broker.journal.flush()  # or a crash would bring them back
+            return pb.CancelResponse(cancelled=cancelled)
 
     async def Reload(self, request: pb.ReloadRequest, context: Context) -> pb.ReloadResponse:
         async with _explained(context):

@@ -81,11 +81,11 @@ async def serve(settings: Settings, reread: Callable[[], Settings], announce: Ca
         hangups = asyncio.Event()
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGINT, broker.drain, 0)
-        loop.add_signal_handler(signal.SIGTERM, lambda: broker.drain(0 if broker.core.draining else None))
+        loop.add_signal_handler(signal.SIGTERM, broker.terminate)
         loop.add_signal_handler(signal.SIGHUP, hangups.set)
         reloads = asyncio.create_task(_reload_on(hangups, broker))
         stack.callback(reloads.cancel)
-        await broker.run(listening, serving)
+        await broker.run(listening, serving, rpcs.hang_up)
 
 
 def _open_journal(state: StateDir, options: BrokerOptions) -> Journal:

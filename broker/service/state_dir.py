@@ -25,7 +25,7 @@ _MAX_BASE_BYTES = 88
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class StateDir:
     path: Path
     socket: str
@@ -33,6 +33,8 @@ class StateDir:
     token: str
     is_locked: bool
     """False if the disk had no room for the lock. No journal may then be opened."""
+    is_handed_over: bool = False
+    """Workers stay behind, so the folder of the socket must too."""
 
     @property
     def workers(self) -> Path:
@@ -55,8 +57,8 @@ def claim_state_dir(path: Path | None) -> Iterator[StateDir]:
             sockets = str(_temporary_folder(_SOCKETS_PREFIX))
             if lock:
                 _record(lock, f"{token}\n{sockets}")
-        stack.callback(shutil.rmtree, sockets, ignore_errors=True)
         state = StateDir(path, f"unix:{sockets}/s", token, is_locked=lock is not None)
+        stack.callback(lambda: state.is_handed_over or shutil.rmtree(sockets, ignore_errors=True))
         stack.callback(remove_empty_spares, state.workers)
         yield state
 

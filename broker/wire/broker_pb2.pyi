@@ -187,18 +187,20 @@ class Request(_message.Message):
     def __init__(self, id: _Optional[int] = ..., episode: _Optional[str] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., seed: _Optional[_Union[Seed, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Failure, _Mapping]] = ..., list_tools: _Optional[_Union[Signal, _Mapping]] = ..., abandon: _Optional[_Union[Abandon, _Mapping]] = ..., whole: bool = ..., by_model: bool = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("client", "max_held", "heartbeat", "stream", "max_waiting")
+    __slots__ = ("client", "max_held", "heartbeat", "stream", "max_waiting", "job")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     MAX_HELD_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
     MAX_WAITING_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
     client: str
     max_held: int
     heartbeat: float
     stream: int
     max_waiting: int
-    def __init__(self, client: _Optional[str] = ..., max_held: _Optional[int] = ..., heartbeat: _Optional[float] = ..., stream: _Optional[int] = ..., max_waiting: _Optional[int] = ...) -> None: ...
+    job: str
+    def __init__(self, client: _Optional[str] = ..., max_held: _Optional[int] = ..., heartbeat: _Optional[float] = ..., stream: _Optional[int] = ..., max_waiting: _Optional[int] = ..., job: _Optional[str] = ...) -> None: ...
 
 class Seed(_message.Message):
     __slots__ = ("bundle", "job", "task", "shown", "keyed", "resends", "attempt")
@@ -620,6 +622,20 @@ class DrainResponse(_message.Message):
     OPEN_FIELD_NUMBER: _ClassVar[int]
     open: int
     def __init__(self, open: _Optional[int] = ...) -> None: ...
+
+class CancelRequest(_message.Message):
+    __slots__ = ("episode", "job")
+    EPISODE_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    episode: str
+    job: str
+    def __init__(self, episode: _Optional[str] = ..., job: _Optional[str] = ...) -> None: ...
+
+class CancelResponse(_message.Message):
+    __slots__ = ("cancelled",)
+    CANCELLED_FIELD_NUMBER: _ClassVar[int]
+    cancelled: int
+    def __init__(self, cancelled: _Optional[int] = ...) -> None: ...
 
 class ReloadRequest(_message.Message):
     __slots__ = ()

@@ -65,6 +65,11 @@ class BrokerServiceStub(object):
                 request_serializer=broker_dot_wire_dot_broker__pb2.DrainRequest.SerializeToString,
                 response_deserializer=broker_dot_wire_dot_broker__pb2.DrainResponse.FromString,
                 _registered_method=True)
+        self.Cancel = channel.unary_unary(
+                '/episode_broker.v1.BrokerService/Cancel',
+                request_serializer=broker_dot_wire_dot_broker__pb2.CancelRequest.SerializeToString,
+                response_deserializer=broker_dot_wire_dot_broker__pb2.CancelResponse.FromString,
+                _registered_method=True)
         self.Reload = channel.unary_unary(
                 '/episode_broker.v1.BrokerService/Reload',
                 request_serializer=broker_dot_wire_dot_broker__pb2.ReloadRequest.SerializeToString,
@@ -123,6 +128,13 @@ class BrokerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Cancel(self, request, context):
+        """Masks one open episode, or all of a job's, and frees their slots. Admin token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Reload(self, request, context):
         """Reads the config file again. Admin token.
         """
@@ -169,6 +181,11 @@ def add_BrokerServiceServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=broker_dot_wire_dot_broker__pb2.DrainRequest.FromString,
                     response_serializer=broker_dot_wire_dot_broker__pb2.DrainResponse.SerializeToString,
+            ),
+            'Cancel': grpc.unary_unary_rpc_method_handler(
+                    servicer.Cancel,
+                    request_deserializer=broker_dot_wire_dot_broker__pb2.CancelRequest.FromString,
+                    response_serializer=broker_dot_wire_dot_broker__pb2.CancelResponse.SerializeToString,
             ),
             'Reload': grpc.unary_unary_rpc_method_handler(
                     servicer.Reload,
@@ -344,6 +361,33 @@ class BrokerService(object):
             '/episode_broker.v1.BrokerService/Drain',
             broker_dot_wire_dot_broker__pb2.DrainRequest.SerializeToString,
             broker_dot_wire_dot_broker__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Cancel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/episode_broker.v1.BrokerService/Cancel',
+            broker_dot_wire_dot_broker__pb2.CancelRequest.SerializeToString,
+            broker_dot_wire_dot_broker__pb2.CancelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -61,6 +61,10 @@ class WorkerSet(Protocol):
     def closing(self) -> asyncio.Event:
         """Set when the bundle needs no workers any more. The launcher then ends its own, and returns."""
 
+    @property
+    def is_handed_over(self) -> bool:
+        """The broker is ending, and workers that can outlive it are to be left playing for the next."""
+
     def expect(self, worker_id: str, timeout: float = math.inf) -> None:
         """A worker has been launched, and is given up if it has not dialled in after `timeout`."""
 

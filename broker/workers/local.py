@@ -1,7 +1,8 @@
 """Keeps a bundle's worker processes running on the broker's own host.
 
 Workers run in sessions of their own, so that Ctrl-C reaches only the broker and a killed broker leaves them playing.
-The next broker on the same state folder takes over those that survived, and reaps the rest.
+The next broker on the same state folder takes over those that survived, and reaps the rest. With `renews`, it also
+replaces them, since they may run older code: each takes no more episodes once a new worker is ready in its place.
 """
 
 import asyncio
@@ -47,26 +48,36 @@ class _Child:
 
 class LocalLauncher:
     def __init__(
-        self, worker_set: WorkerSet, root: Path, template: Assignment, logs: LogOptions, survivors: list[Scratch]
+        self,
+        worker_set: WorkerSet,
+        root: Path,
+        template: Assignment,
+        logs: LogOptions,
+        survivors: list[Scratch],
+        *,
+        renews: bool,
     ) -> None:
         self._worker_set = worker_set
         self._root = root
         self._template = template
         self._logs = logs
         self._children = {scratch.worker_id: _Child(scratch, None, scratch.owner()) for scratch in survivors}
+        self._outdated = set(self._children) if renews else set()
         self._exited_at = 0.0
 
     async def run(self) -> None:
         worker_set = self._worker_set
         try:
-            while self._children or not worker_set.closing.is_set():
+            while (self._children or not worker_set.closing.is_set()) and not worker_set.is_handed_over:
                 for worker_id, child in list(self._children.items()):
                     await self._look_at(worker_id, child)
-                self._keep(self._wanted())
+                if not worker_set.is_handed_over:
+                    self._keep(self._wanted())
                 await asyncio.sleep(POLL_INTERVAL)
         finally:
-            for child in self._children.values():
-                child.scratch.reap()
+            if not worker_set.is_handed_over:
+                for child in self._children.values():
+                    child.scratch.reap()
 
     async def _look_at(self, worker_id: str, child: _Child) -> None:
         cause = child.exit_cause()
@@ -107,13 +118,16 @@ class LocalLauncher:
         leaving = (Health.DRAINING, Health.GONE)
         staying = [worker for worker in self._children if worker_set.health(worker) not in leaving]
         busiest_first = sorted(staying, key=worker_set.held, reverse=True)
-        for worker_id in busiest_first[wanted:]:
+        current = [worker for worker in busiest_first if worker not in self._outdated]
+        outdated = [worker for worker in busiest_first if worker in self._outdated]
+        unready = wanted - sum(worker_set.health(worker) is Health.READY for worker in current)
+        for worker_id in (*current[wanted:], *outdated[max(0, unready) :]):
             worker_set.retire(worker_id)
         ending = any(worker_set.health(worker) is Health.GONE for worker in self._children)
         pausing = time.monotonic() - self._exited_at < restart_pause(worker_set.failed_starts)
         if worker_set.failed_starts and (ending or pausing):
             return
-        for _ in range(wanted - len(staying)):
+        for _ in range(wanted - len(current)):
             self._spawn()
 
     def _spawn(self) -> None:

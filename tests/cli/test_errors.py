@@ -81,7 +81,9 @@ async def test_a_port_in_use_is_one_line(stack):
         await assert_one_line(stack, ("gym-facade", "serve", f"--port={port}"), "already in use", "--port")
 
 
-@pytest.mark.parametrize("command", ["status", "status --watch", "drain", "reload", "episodes", "warm b --split=all"])
+@pytest.mark.parametrize(
+    "command", ["status", "status --watch", "drain", "cancel e", "reload", "episodes", "warm b --split=all"]
+)
 def test_an_absent_broker_is_one_line(exit_of, capsys, command):
     address = f"127.0.0.1:{free_port()}"
     line = exit_of("episode-broker", *command.split(), f"--broker={address}")

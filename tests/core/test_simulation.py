@@ -82,6 +82,21 @@ class Histories(RuleBasedStateMachine):
         for _ in range(20):
             Rollout(self.world, self.world.facades[0], style=NO_COOKIE).step()
 
+    @rule(pick=picks, calls=st.integers(0, 2))
+    def a_job_plays_a_little_and_dies(self, pick, calls):
+        facade = self.world.add_facade(job="ac"[pick % 2])
+        rollouts = [Rollout(self.world, facade, [1, 1, 1], job="ac"[pick % 2]) for _ in range(4)]
+        for _ in range(1 + calls):
+            self.world.step(*(each for each in rollouts if not each.request))
+        self.world.end(facade)
+
+    @rule(pick=picks, whole_job=st.booleans())
+    def cancel(self, pick, whole_job):
+        if rollout := choose((each for each in self.unfinished() if each.seeded), pick):
+            what = {"job": rollout.seed.job} if whole_job else {"episode": rollout.id}
+            self.world.event(self.world.core.cancel, pb.CancelRequest(**what))
+            self.excuses.add(Kind.CLOSED)
+
     @rule(pick=picks)
     def close(self, pick):
         if rollout := choose((each for each in self.unfinished() if each.seeded), pick):
@@ -155,7 +170,7 @@ class Histories(RuleBasedStateMachine):
         self.world.restart_broker()
         self.excuses.add(Kind.UNCERTAIN_CALL)  # a stale resend finds that its output went with the last run
 
-    @rule(seconds=st.sampled_from([0.3, 0.3, 2, 35, 110, 310, 1000]))
+    @rule(seconds=st.sampled_from([0.3, 0.3, 2, 35, 70, 110, 310, 1000]))
     def time_passes(self, seconds):
         self.world.pass_time(seconds)
         if seconds > 2:

@@ -12,12 +12,12 @@ NO_COOKIE = "is the Python client"
 
 
 class Facade:
-    def __init__(self, world, name, max_held=0):
+    def __init__(self, world, name, max_held=0, job=""):
         self.world = world
         self.name = name
         self.pending = {}
         self.wire = None
-        self._hello = pb.Hello(client=name, max_held=max_held)
+        self._hello = pb.Hello(client=name, max_held=max_held, job=job)
         self._ids = itertools.count(1)
 
     def connect(self):

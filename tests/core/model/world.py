@@ -42,8 +42,8 @@ class World:
         self.workers.append(Worker(self, f"worker-{next(self.numbers)}", bundle))
         return self.workers[-1]
 
-    def add_facade(self, max_held=0):
-        self.facades.append(Facade(self, f"facade-{next(self.numbers)}", max_held))
+    def add_facade(self, max_held=0, job=""):
+        self.facades.append(Facade(self, f"facade-{next(self.numbers)}", max_held, job))
         return self.facades[-1]
 
     def rollout(self, plan=(), **options):
@@ -85,7 +85,7 @@ class World:
 
     def event(self, method, *arguments):
         self.now += 1e-6
-        method(*arguments, self.now)
+        return method(*arguments, self.now)
 
     def pass_time(self, seconds):
         self.commit()  # the service does so many times a second
