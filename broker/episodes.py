@@ -223,6 +223,8 @@ class Verdict:
     failure: Failure | None = None
     extra: bytes = b""
     """A JSON object of further fields for the verify reply."""
+    version: str = ""
+    """The version of the bundle that the episode was played on. The broker sets it, not the source."""
 
     @classmethod
     def masked(cls, kind: str, reason: str) -> Self:

@@ -24,6 +24,7 @@ _VERDICT_FIELDS = frozenset(
         "failure_kind",
         "failure_reason",
         RECEIPT,
+        "broker_version",
         "instance_config",
         "_ng_failure_class",
         "_ng_failure_message",
@@ -95,6 +96,7 @@ def verdict_fields(verdict: Verdict, episode: str, config: object = None) -> Fie
         # A Gym server's own words stay as they are.
         fields["failure_reason"] = _reason(verdict.failure, "" if verdict.extra else f" (episode {episode})")
     fields[RECEIPT] = episode
+    fields["broker_version"] = verdict.version
     # Gym reads the first flag, and NeMo RL only the second.
     masked = verdict.failure is not None
     config = fields.get("instance_config", config)

@@ -88,6 +88,7 @@ _FAILURE_FIELDS = {
     "failure_kind": _field(["string", "null"], "What sort of failure masked it."),
     "failure_reason": _field(["string", "null"], "What happened, in words."),
     "broker_episode": _field("string", "If it is masked: the episode's id at the broker."),
+    "broker_version": _field("string", "The version of the bundle that it was played on. Empty if none is known."),
 }
 _SCORE_FIELDS = {
     "reward": _field("number", "0 if it is masked, and then no score."),

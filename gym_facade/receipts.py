@@ -16,7 +16,6 @@ from gym_facade.rows import Fields, tool_outputs
 RECEIPT = "broker_episode"
 _RECEIPT = re.compile(RECEIPT + r"\W+([0-9a-f]{32})")
 _REASON = dumps({"failure_reason": "the model posted a verify of its own episode, and forfeits any reward above 0."})
-FORFEIT = Verdict(extra=_REASON)
 
 
 def verified_by_model(cookie: Cookie, transcript: Fields) -> str | None:
@@ -28,8 +27,14 @@ def verified_by_model(cookie: Cookie, transcript: Fields) -> str | None:
 
 def forfeited(earned: Verdict, *, scored_for_model: bool) -> Verdict:
     """A verifier that failed on a request of the model's own making is no fault of the environment."""
+    nothing = Verdict(extra=_REASON, version=earned.version)
     if earned.failure is None:
-        return replace(earned, extra=_REASON) if earned.reward < 0 else FORFEIT
+        return replace(earned, extra=_REASON) if earned.reward < 0 else nothing
     if scored_for_model and earned.failure.kind in (Kind.SCORING_FAILED, Kind.STALE_COOKIE):
-        return FORFEIT
+        return nothing
     return earned
+
+
+def is_forfeit(verdict: Verdict) -> bool:
+    """Whether `forfeited` has put it in the place of a score."""
+    return verdict.extra is _REASON and verdict.reward == 0

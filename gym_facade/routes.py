@@ -25,7 +25,7 @@ from gym_facade.echo import Echo, verdict_fields
 from gym_facade.metrics import Metrics
 from gym_facade.options import FacadeOptions
 from gym_facade.posts import TEXT, Post, reply
-from gym_facade.receipts import FORFEIT, RECEIPT, forfeited, verified_by_model
+from gym_facade.receipts import RECEIPT, forfeited, is_forfeit, verified_by_model
 from gym_facade.reward_names import RewardNames
 from gym_facade.skim import read_verify
 
@@ -167,7 +167,7 @@ class Routes:
         if _trainer_closed(cookie, body.fields["response"]):
             episode.give_up()
             ending = await episode.verify()
-            return ending if ending.failure else Verdict(failure=CLOSED)
+            return ending if ending.failure else Verdict(failure=CLOSED, version=ending.version)
         return None
 
     def _score(self, body: Body, cookie: Cookie, resends: bool) -> Awaitable[Verdict]:
@@ -236,17 +236,17 @@ class Routes:
 
     def _verdict_reply(self, verdict: Verdict, echo: Echo, cookie: Cookie | None) -> Response:
         episode = _episode_of(cookie)
-        if verdict.failure is None and verdict is not FORFEIT:
+        if verdict.failure is None and not is_forfeit(verdict):
             return reply(echo.with_verdict(verdict, episode), cookie)
         if verdict.failure:
             if self._options.masked_as_error:
-                return self._mask_as_error(verdict.failure, cookie)
+                return self._mask_as_error(verdict.failure, cookie, verdict.version)
             self._metrics.count_masked(verdict.failure.kind)
         return reply(echo.with_verdict(self._names.with_zeros(verdict), episode, self._names.scores), cookie)
 
-    def _mask_as_error(self, failure: Failure, cookie: Cookie | None) -> Response:
+    def _mask_as_error(self, failure: Failure, cookie: Cookie | None, version: str = "") -> Response:
         self._metrics.count_masked(failure.kind)
-        fields = verdict_fields(Verdict(failure=failure), _episode_of(cookie))
+        fields = verdict_fields(Verdict(failure=failure, version=version), _episode_of(cookie))
         del fields["reward"]
         return reply(dumps(fields), cookie, 502)
 

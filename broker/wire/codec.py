@@ -148,6 +148,7 @@ def encode_verdict(verdict: Verdict) -> pb.Verdict:
         scores={valid(name): value for name, value in verdict.scores.items()},
         failure=encode_failure(verdict.failure) if verdict.failure else None,
         extra=verdict.extra,
+        version=verdict.version,
     )
 
 
@@ -155,7 +156,7 @@ def decode_verdict(verdict: pb.Verdict) -> Verdict:
     failure = decode_failure(verdict.failure) if verdict.HasField("failure") else None
     # Protobuf's maps have no order, and a repeated verify must read the same.
     components, scores = dict(sorted(verdict.components.items())), dict(sorted(verdict.scores.items()))
-    return Verdict(verdict.reward, components, scores, failure, verdict.extra)
+    return Verdict(verdict.reward, components, scores, failure, verdict.extra, verdict.version)
 
 
 def encode_tools(tools: Sequence[Tool]) -> bytes:

@@ -8,8 +8,10 @@ from nemo_gym.rollout_collection import _episode_record
 from nemo_gym.single_agent_turn_types import SingleAgentTurnResult
 
 from broker.episodes import Failure, Kind, Verdict
+from broker.wire import codec
 from gym_facade.bodies import read_object
 from gym_facade.echo import Echo
+from gym_facade.receipts import forfeited
 from gym_facade.reward_names import MAX_NAMES, RewardNames
 from tests.counting import row
 from tests.stack import response
@@ -92,3 +94,14 @@ def test_a_source_that_invents_names_does_not_grow_the_facade():
     for name in ["x" * 100_000, *map(str, range(16_384))]:
         names.learn_from_verdict(Verdict(1.0, {name: 1.0}, {name: 1.0}))
     assert list(names.scores) == list(names.with_zeros(Verdict()).components) == list(map(str, range(MAX_NAMES)))
+
+
+@pytest.mark.parametrize("failure", [None, FAILURE])
+def test_a_reply_names_the_brokers_version_whatever_the_row_or_the_source_said(failure):
+    sent = Verdict(failure=failure, extra=b'{"broker_version": "the source\'s"}', version="v2")
+    verdict = codec.decode_verdict(codec.encode_verdict(sent))
+    assert reply_to(verdict, REQUEST | {"broker_version": "v1"})["broker_version"] == "v2"
+
+
+def test_a_forfeit_keeps_the_version():
+    assert reply_to(forfeited(Verdict(1.0, version="v2"), scored_for_model=True))["broker_version"] == "v2"
