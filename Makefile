@@ -40,7 +40,7 @@ bench: install
 
 chaos: install
 	scripts/iproute2.sh
-	$(BIN)/python -m tests.chaos
+	GRPC_VERBOSITY=NONE $(BIN)/python -m tests.chaos
 
 constraints: install
 	$(BIN)/uv pip compile --quiet --no-header --no-annotate --all-extras --group dev pyproject.toml -o constraints.txt

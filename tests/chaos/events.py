@@ -36,6 +36,10 @@ class Events:
         self.serve = ["serve", source, f"--config={config}", "--hand-over", f"--job-timeout={JOB_TIMEOUT}"]
         """The broker's arguments."""
 
+    def series(self):
+        """They take turns: each hand-over starts `--job-timeout` again, and a broker that is away cannot reload."""
+        return [self.hand_over, self.lose_trainer, self.change_bundle]
+
     async def _command(self, *arguments):
         code, output = await self._stack.run("episode-broker", *arguments, *self._cluster.dial_flags("admin"))
         assert code == 0, output

@@ -13,7 +13,7 @@ class Healthy(Cluster):
         await self.until_ready(workers=3)
 
     def series(self):
-        return [[self.events.hand_over, self.events.change_bundle], [self.events.lose_trainer]]
+        return [self.events.series()]
 
     def may_mask(self, kind):
         return False

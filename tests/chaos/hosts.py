@@ -72,8 +72,7 @@ class SeparateHosts(Cluster):
         return [
             [self.part_worker_briefly, self.part_worker_until_given_up, self.part_worker_until_it_exits],
             [self.part_facade_briefly, self.part_facade_until_it_masks],
-            [self.events.hand_over, self.events.change_bundle],
-            [self.events.lose_trainer],
+            self.events.series(),
         ]
 
     def may_mask(self, kind):
