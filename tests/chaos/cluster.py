@@ -34,6 +34,10 @@ class Cluster:
         """Whether its faults are a reason for this kind of failure."""
         raise NotImplementedError
 
+    def fronts_for(self, player):
+        """Where this one of the concurrent players sends its requests."""
+        return self.fronts
+
     def dial_flags(self, role):
         return [f"--broker={self.broker.address}"]
 

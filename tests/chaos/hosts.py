@@ -59,6 +59,11 @@ class SeparateHosts(Cluster):
         flags = [f"--host={host.address}", "--insecure", *self.dial_flags("client")]
         return self._start_on(host, "gym-facade", "serve", *flags)
 
+    def fronts_for(self, player):
+        """Two in three keep to one facade. If all used both, a partition of either would stop every rollout."""
+        first, second = self.fronts
+        return [[first], [second], [first, second]][player % 3]
+
     def dial_flags(self, role):
         folder = self.stack.folder
         files = [f"--token-file={folder / role}", f"--tls-ca={folder / 'ca.pem'}"]

@@ -36,13 +36,13 @@ async def chaos(stack, *, on, rollouts, seed, pause=0.05, **options):
     await cluster.events.note_version()
     numbers = itertools.takewhile(lambda n: n < rollouts or not cluster.has_had_every_fault(), itertools.count())
 
-    async def play_on(session):
+    async def play_on(session, fronts):
         for number in numbers:
             if outcome.problems:
                 return
             try:
                 async with asyncio.timeout(PATIENCE):
-                    await play(session, cluster, outcome, number, random.Random(f"{seed} {number}"), pause)
+                    await play(session, cluster, fronts, outcome, number, random.Random(f"{seed} {number}"), pause)
             except (TimeoutError, aiohttp.ClientError, AssertionError) as error:
                 outcome.problems.append(f"rollout {number} did not end with a verdict: {error!r}")
 
@@ -50,7 +50,7 @@ async def chaos(stack, *, on, rollouts, seed, pause=0.05, **options):
         async with gym_session() as session, asyncio.TaskGroup() as group:
             for faults in cluster.series():
                 group.create_task(cluster.afflict(faults))
-            await asyncio.gather(*(play_on(session) for _ in range(AT_ONCE)))
+            await asyncio.gather(*(play_on(session, cluster.fronts_for(player)) for player in range(AT_ONCE)))
             cluster.finished.set()
         outcome.replayed = rollouts_replayed(stack)
         outcome.problems += calls_run_twice(stack)
@@ -62,20 +62,18 @@ async def chaos(stack, *, on, rollouts, seed, pause=0.05, **options):
     return outcome
 
 
-async def play(session, cluster, outcome, number, chance, pause):
+async def play(session, cluster, fronts, outcome, number, chance, pause):
     index, count = chance.randrange(TASKS), chance.randint(1, 6)
     least_bonus = cluster.events.bonus
-    rollout = await Rollout(session, chance.choice(cluster.fronts), row(index)).seed()
+    rollout = await Rollout(session, chance.choice(fronts), row(index)).seed()
     outputs = []
     for _ in range(count):
         await asyncio.sleep(chance.uniform(0, 2 * pause))
         # Every call of a rollout is the same, so only the broker can tell a resend from the next one.
         outputs.append(
-            await rollout.call(
-                "increment", {"tag": f"{number}/{count}", "sleep": 0.02}, url=chance.choice(cluster.fronts)
-            )
+            await rollout.call("increment", {"tag": f"{number}/{count}", "sleep": 0.02}, url=chance.choice(fronts))
         )
-    verdict = await rollout.verify(url=chance.choice(cluster.fronts))
+    verdict = await rollout.verify(url=chance.choice(fronts))
     if verdict["mask_sample"]:
         outcome.masked[verdict["failure_kind"]] += 1
         if not cluster.may_mask(verdict["failure_kind"]):
