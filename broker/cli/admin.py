@@ -8,6 +8,7 @@ from pydantic import Field
 
 from broker.client.options import DialOptions
 from broker.console.options import option, read_options
+from broker.console.text import printable
 
 
 class DrainOptions(DialOptions):
@@ -24,5 +25,7 @@ def drain(arguments: argparse.Namespace) -> None:
 
 def reload(arguments: argparse.Namespace) -> None:
     options = read_options(DialOptions, arguments)
-    asyncio.run(options.admin().reload())
-    print("reloaded")
+    changes = asyncio.run(options.admin().reload())
+    print("reloaded" if changes else "reloaded: nothing has changed")
+    for line in changes:
+        print(printable(line))

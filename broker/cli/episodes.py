@@ -88,12 +88,13 @@ def _summary(episode: pb.ListEpisodesResponse) -> dict[str, Any]:
     ended = last.HasField("ended")
     outcome = _outcome(last.ended) if ended else {"state": "open"}
     times = {"seeded_at": first.at, "seconds": round((last.at if ended else time.time()) - first.at, 3)}
-    return {"episode": episode.episode, **_seed(first.seeded.seed), **times, **outcome}
+    return {"episode": episode.episode, **_seed(first.seeded), **times, **outcome}
 
 
-def _seed(seed: pb.Seed) -> dict[str, Any]:
-    task = seed.task
-    return {"bundle": seed.bundle, "job": seed.job, "split": task.split, "index": task.index, "task_id": task.task_id}
+def _seed(seeded: pb.Seeded) -> dict[str, Any]:
+    seed = seeded.seed
+    task = {"split": seed.task.split, "index": seed.task.index, "task_id": seed.task.task_id}
+    return {"bundle": seed.bundle, "version": seeded.version, "job": seed.job, **task}
 
 
 def _outcome(verdict: pb.Verdict) -> dict[str, Any]:
@@ -107,7 +108,7 @@ def _timeline(episode: pb.ListEpisodesResponse) -> Iterator[dict[str, Any]]:
         kind = event.WhichOneof("kind")
         details: dict[str, Any] = {}
         if kind == "seeded":
-            details = _seed(event.seeded.seed)
+            details = _seed(event.seeded)
         elif kind == "placed":
             details = {"worker": event.placed.worker}
         elif kind == "called":

@@ -35,7 +35,7 @@ def build_parser() -> argparse.ArgumentParser:
         "bundle", metavar="BUNDLE", help="the bundle's name"
     )
     add("drain", "let open episodes finish, then end the broker", admin.DrainOptions, admin.drain, _ADMIN)
-    add("reload", "make the broker read its config again", DialOptions, admin.reload, _ADMIN)
+    add("reload", "make the broker take up its config and its bundles' files", DialOptions, admin.reload, _ADMIN)
     add(
         "episodes", "list episodes, or show one's timeline", episodes.EpisodesOptions, episodes.run, _ADMIN
     ).add_argument(

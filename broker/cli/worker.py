@@ -1,4 +1,4 @@
-"""`episode-broker worker`. Nothing else replaces one that is worn out, so it runs again under the same process id."""
+"""`episode-broker worker`. Nothing else replaces one that is worn out or outdated, so it runs again in its process."""
 
 import argparse
 import logging
@@ -13,6 +13,7 @@ from broker.console.options import File, LogOptions, Positive, Seconds, option, 
 from broker.console.text import printable
 from broker.episodes import BrokerError
 from broker.settings import DRAIN_TIMEOUT, WearOptions, state_home
+from broker.workers import stand_ins
 from broker.workers.scratch import new_worker_id, self_cleaning
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,9 @@ def run(arguments: argparse.Namespace) -> NoReturn:
 
     options = read_options(WorkerOptions, arguments)
     start_logging(options)
+    stands_in_for, version = stand_ins.own_role()
+    if stands_in_for:
+        stand_ins.drain_after(stands_in_for)
     assignment = Assignment(
         new_worker_id(),
         options.broker,
@@ -41,6 +45,9 @@ def run(arguments: argparse.Namespace) -> NoReturn:
         arguments.source,
         options.slots or 0,
         max_memory_growth=options.max_memory_growth,
+        version=version,
+        stands_in_for=stands_in_for,
+        start_stand_in=None if stands_in_for else stand_ins.StandIns().start,
     )
     # By host, since a cluster's home folders are often shared.
     root = (options.state_dir or state_home()) / f"workers-on-{socket.gethostname()}"
@@ -49,14 +56,15 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     status = 1
     try:
         with self_cleaning(root.absolute(), assignment.id) as scratch:
-            is_worn_out = run_worker(assignment, scratch, options.drain_timeout)
-        if is_worn_out:
+            bundle = run_worker(assignment, scratch, options.drain_timeout)
+        if bundle is not None:
             os.chdir(folder)
-            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+            os.execve(sys.executable, stand_ins.command_for(bundle), environment)
         status = 0
     except BrokerError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
     except Exception:
         log.exception("the worker crashed", extra={"worker": assignment.id})
     finally:
+        stand_ins.drain_all()
         os._exit(status)  # a source's stuck thread must not keep the process alive

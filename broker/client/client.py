@@ -118,8 +118,9 @@ class Client:
         """Tells the broker to finish. Returns how many episodes are still open."""
         return int((await self._unary("Drain", pb.DrainRequest(timeout=timeout), self._timeout)).open)
 
-    async def reload(self) -> None:
-        await self._unary("Reload", pb.ReloadRequest(), None)
+    async def reload(self) -> list[str]:
+        """Has the broker take up its config and its bundles' files. Returns what changed, a line for each thing."""
+        return list((await self._unary("Reload", pb.ReloadRequest(), None)).changes)
 
     async def list_episodes(self, query: pb.ListEpisodesRequest) -> AsyncIterator[pb.ListEpisodesResponse]:
         async with self._stub() as stub:

@@ -1,7 +1,6 @@
-"""The bundles that the broker serves: each one's settings, catalog and results."""
+"""The bundles that the broker serves: the settings and catalog of each version of each, and their results."""
 
 import contextlib
-import hashlib
 import math
 import weakref
 from collections.abc import Iterable
@@ -13,6 +12,7 @@ from broker.pool.limits import Limits
 from broker.pool.pool import Pool
 from broker.settings import DEFAULT_SLOTS, BundleTable
 from broker.sources.reward import Reward
+from broker.sources.version import Version
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 from broker.wire.pages import Gathered
@@ -21,24 +21,30 @@ MAX_COMPONENTS = 64
 
 
 class Served:
-    def __init__(self, name: str, table: BundleTable, digest: str, pool: Pool) -> None:
+    """One version of a bundle. Its source is `version.spec`: the table is the bundle's, and may name a later one."""
+
+    def __init__(self, name: str, table: BundleTable, version: Version, results: Results, pool: Pool) -> None:
         self.name = name
         self.table = table
-        self.fingerprint = hashlib.sha256(repr((table.source, table.reward, digest)).encode()).hexdigest()[:16]
+        self.version = version
+        self.version_name = version.name
         self.pooled = pool.add_bundle(name, _limits(table))
-        self.results = Results()
+        self.results = results
+        """Of all the bundle's versions."""
         self.index: TaskIndex | None = None
         """None until the first worker is ready."""
         self.catalog_digest = ""
         self.components: list[str] = []
         """The names of its rewards' components, from `--reward`, the catalog and the verdicts so far."""
         self.retiring = False
+        self.on_trial = False
+        """A reload waits to see whether it can start."""
         self._pool = pool
-        self._digest = digest
+        self._digest = version.digest
         self._gathering = weakref.WeakValueDictionary[str, Gathered]()
         """By catalog digest, so that workers that start together fill one copy. It goes when they do."""
         with contextlib.suppress(BrokerError):  # not every source reads it so, and one that does says what is wrong
-            reward = Reward.parse(table.reward)
+            reward = Reward.parse(version.spec.reward)
             self.learn_components(reward.weights if reward.weighted else ())
 
     @property
@@ -89,6 +95,8 @@ class Served:
 
 
 class Bundles(dict[str, Served]):
+    """The current version of each, which new episodes get."""
+
     def named(self, name: str) -> Served:
         return self[choose_bundle(name, self)]
 

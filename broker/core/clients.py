@@ -174,7 +174,9 @@ class Clients:
             loop.outbox.send_last(stream.port, _done(frame))
             return None
         pooled = loop.pool.seed(served.pooled, frame.episode, seed.job, task, loop.now, codec.decode_attempt(seed))
-        seeded = pb.Seeded(seed=seed, fingerprint=served.fingerprint, replay=served.table.replay)
+        seeded = pb.Seeded(
+            seed=seed, fingerprint=served.version.fingerprint, version=served.version_name, replay=served.table.replay
+        )
         return loop.open(served, pooled, Play(seeded, served, loop.clients, loop.now))
 
     def _served(self, seed: pb.Seed) -> Served:

@@ -6,18 +6,21 @@
 import math
 from collections.abc import Iterable
 
+from broker.core import stand_ins
 from broker.core.bundles import Bundles, Served
 from broker.core.client_stream import ClientStream
 from broker.core.clients import Clients
 from broker.core.loop import EffectLoop
 from broker.core.ports import JournalPort
 from broker.core.recovery import LastRun, recover
+from broker.core.results import Results
 from broker.core.status import note_limit, status_of
-from broker.core.workers import BundleWorkers, Member, WorkerPort
+from broker.core.workers import BundleWorkers, Member, WorkerPort, outdated
 from broker.episodes import MAX_NAME_LENGTH, BrokerError, Failure, Kind, TaskIndex
 from broker.pool.pool import MAX_WAITING, Pool
 from broker.pool.queue import Share
 from broker.settings import BundleTable, Settings
+from broker.sources.version import Version
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 
@@ -28,7 +31,9 @@ class Core:
         self.pool = Pool(epoch)
         self.bundles = Bundles()
         self.workers: dict[str, BundleWorkers] = {}
-        """By bundle."""
+        """Of each bundle's current version."""
+        self.versions: list[BundleWorkers] = []
+        """Of every version: current, on trial, or finishing its episodes."""
         self._journal = journal
         self._worker_timeout = worker_timeout
         self._loop = EffectLoop(self.pool, journal)
@@ -44,7 +49,7 @@ class Core:
         return len(self._loop.episodes)
 
     def status(self, now: float) -> pb.StatusResponse:
-        bundles = self.workers.values()
+        bundles = [(current, self.versions_of(name)) for name, current in self.workers.items()]
         return status_of(self._loop, bundles, now, draining=self.draining, journal_error=self._journal.error)
 
     def tasks_of(self, bundle: str) -> tuple[Served, TaskIndex]:
@@ -55,36 +60,56 @@ class Core:
             )
         return served, served.index
 
+    def versions_of(self, bundle: str) -> list[BundleWorkers]:
+        return [each for each in self.versions if each.served.name == bundle]
+
+    def version_named(self, bundle: str, version: str) -> BundleWorkers | None:
+        return next((each for each in self.versions_of(bundle) if each.served.version_name == version), None)
+
     # Settings
 
-    def add_bundle(self, name: str, table: BundleTable, digest: str) -> BundleWorkers:
-        self.bundles[name] = Served(name, table, digest, self.pool)
-        self.workers[name] = BundleWorkers(self.bundles[name], self._loop, self._worker_timeout)
-        return self.workers[name]
+    def add_version(self, name: str, table: BundleTable, version: Version) -> BundleWorkers:
+        """It is on trial until `promote` or `reject`. Only a bundle's first version takes episodes meanwhile."""
+        workers = self.version_named(name, version.name)
+        if workers is None:
+            results = self.bundles[name].results if name in self.bundles else Results()
+            workers = BundleWorkers(Served(name, table, version, results, self.pool), self._loop, self._worker_timeout)
+            self.versions.append(workers)
+        workers.served.on_trial = True
+        self.bundles.setdefault(name, workers.served)
+        self.workers.setdefault(name, workers)
+        return workers
+
+    def promote(self, workers: BundleWorkers) -> None:
+        """New episodes get this version. The one before it goes when its own have ended."""
+        workers.served.on_trial = False
+        self.bundles[workers.served.name] = workers.served
+        self.workers[workers.served.name] = workers
 
     def configure(self, settings: Settings) -> None:
         """A bundle that the settings lack retires. New limits take hold at the next tick."""
         options = settings.options
         shares = {name: Share(job.weight, job.cap or math.inf) for name, job in options.jobs.items()}
         self.pool.configure(options.total_capacity or math.inf, shares)
-        for name, served in self.bundles.items():
-            if name in settings.bundles:
-                served.configure(settings.bundles[name])
+        for served in (workers.served for workers in self.versions):
+            if served.name in settings.bundles:
+                served.configure(settings.bundles[served.name])
             else:
                 served.retire()
 
-    def abort_bundles(self, names: Iterable[str], now: float) -> None:
-        """They were added, and could not start."""
+    def reject(self, versions: Iterable[BundleWorkers], now: float) -> None:
+        """They were on trial, and could not start."""
         with self._loop.event(now):
-            for name in names:
-                served = self.bundles[name]
-                served.retire()
-                self.pool.mask_all(served.pooled, Failure(Kind.DEPLOY_FAILED, "its bundle failed to start."))
+            for served in (workers.served for workers in versions):
+                served.on_trial = False
+                if self.bundles[served.name] is served and not served.retiring:
+                    served.retire()
+                    self.pool.mask_all(served.pooled, Failure(Kind.DEPLOY_FAILED, "its bundle failed to start."))
         self._drop_retired(now)
 
     def recover(self, last_run: LastRun, now: float) -> None:
         with self._loop.event(now):
-            recover(self._loop, self.workers, last_run)
+            recover(self._loop, self.versions, last_run)
 
     # Clients
 
@@ -141,15 +166,25 @@ class Core:
         try:
             if not 0 < len(join.worker) <= MAX_NAME_LENGTH or len(join.host) > MAX_NAME_LENGTH:
                 raise BrokerError("a stream begins with a join that names its worker.")
-            workers = self.workers[self.bundles.named(join.bundle).name]
+            bundle = self.bundles.named(join.bundle).name
         except BrokerError as error:
             port.send(pb.Command(dismiss=str(error)))
             port.finish()
             return
-        if workers.closed:
+        workers = self._version_for(bundle, join)
+        if workers is None:
+            dismissal = pb.Command(dismiss="" if join.stands_in_for else outdated(bundle))
+            port.send(pb.Command(start_again=codec.SIGNAL) if join.follows else dismissal)
+            port.finish()
+        elif workers.closed:
             port.cut("the broker is shutting down")
         else:
             self._joined[port] = workers, workers.join(port, join)
+
+    def _version_for(self, bundle: str, join: pb.Join) -> BundleWorkers | None:
+        if join.version:
+            return self.version_named(bundle, join.version)
+        return next((each for each in self.versions_of(bundle) if join.worker in each.members), self.workers[bundle])
 
     # The journal and the clock
 
@@ -160,23 +195,34 @@ class Core:
 
     def tick(self, elapsed: float, now: float) -> None:
         with self._loop.event(now):
-            for workers in self.workers.values():
+            for workers in self.versions:
                 workers.tick(elapsed)
+            for name, current in self.workers.items():
+                stand_ins.tend(self.versions_of(name), current, elapsed)
         with self._loop.event(now):
-            for served in self.bundles.values():
+            for served in (workers.served for workers in self.versions):
                 note_limit(self.pool, served, elapsed, now)
-                if self.draining or served.retiring:
+                if self.draining or served.retiring or self.bundles[served.name] is not served:
                     self.pool.cool(served.pooled)
             self.pool.tick(now)
         self._drop_retired(now)
 
     def _drop_retired(self, now: float) -> None:
-        for name, served in list(self.bundles.items()):
-            if served.retiring and not served.pooled.held and not served.pooled.lanes:
+        for workers in list(self.versions):
+            served = workers.served
+            if served.on_trial or served.pooled.held or served.pooled.lanes:
+                continue
+            if self.bundles[served.name] is not served:
                 with self._loop.event(now):
-                    self.workers.pop(name).close()
-                del self.bundles[name]
-                self.pool.remove_bundle(served.pooled)
+                    workers.close_for_successor()
+            elif served.retiring and len(served.pooled.family.versions) == 1:
+                with self._loop.event(now):
+                    self.workers.pop(served.name).close()
+                del self.bundles[served.name]
+            else:
+                continue
+            self.versions.remove(workers)
+            self.pool.remove_bundle(served.pooled)
 
     # Shutting down, in this order
 
@@ -186,11 +232,11 @@ class Core:
     def mask_all(self, now: float) -> None:
         failure = Failure(Kind.SHUTDOWN, "the broker shut down before the episode finished.")
         with self._loop.event(now):
-            for workers in self.workers.values():
+            for workers in self.versions:
                 self.pool.mask_all(workers.served.pooled, failure)
                 workers.give_up_absent()
 
     def close(self, now: float) -> None:
         with self._loop.event(now):
-            for workers in self.workers.values():
+            for workers in self.versions:
                 workers.close(only_ours=True)

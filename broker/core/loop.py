@@ -126,7 +126,8 @@ class EffectLoop:
     def mask_seed(self, episode_id: str, seed: pb.Seed, served: Served | None, failure: Failure) -> None:
         """Ends an episode before it has entered the pool."""
         verdict = codec.masked(failure, served.components if served else ())
-        self._journal.append(episode_id, pb.Event(seeded=pb.Seeded(seed=seed)))
+        verdict.version = served.version_name if served else ""
+        self._journal.append(episode_id, pb.Event(seeded=pb.Seeded(seed=seed, version=verdict.version)))
         self.end_unopened(episode_id, verdict)
         self._mask_log.note(verdict.failure, episode_id, seed.bundle, seed.job, self.now)
         if served:

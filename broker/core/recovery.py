@@ -1,7 +1,7 @@
-"""Takes back the episodes that the last run left open, in their old order and on their old workers."""
+"""Takes back the episodes that the last run left open, in their old order and on their old versions and workers."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from broker.core.loop import EffectLoop
@@ -23,20 +23,32 @@ class LastRun(NamedTuple):
     read_at: float
 
 
-def recover(loop: EffectLoop, bundles: Mapping[str, BundleWorkers], last_run: LastRun) -> None:
+def recover(loop: EffectLoop, versions: Sequence[BundleWorkers], last_run: LastRun) -> None:
     for episode_id, entries in last_run.open_episodes.items():
-        workers = bundles.get(entries[0].seeded.seed.bundle)
+        workers = _version_of(entries[0].seeded, versions)
         if failure := _obstacle(entries, workers, last_run):
-            loop.end_unopened(episode_id, codec.masked(failure, workers.served.components if workers else ()))
+            verdict = codec.masked(failure, workers.served.components if workers else ())
+            verdict.version = entries[0].seeded.version
+            loop.end_unopened(episode_id, verdict)
         elif workers:
             _restore(loop, workers, episode_id, entries)
     if last_run.open_episodes:
         log.info("took back %d of the %d episodes that were open", len(loop.episodes), len(last_run.open_episodes))
 
 
+def _version_of(seeded: pb.Seeded, versions: Sequence[BundleWorkers]) -> BundleWorkers | None:
+    """An entry from before there were versions has only a fingerprint."""
+    for workers in versions:
+        version = workers.served.version
+        matches = version.name == seeded.version if seeded.version else version.fingerprint == seeded.fingerprint
+        if matches and workers.served.name == seeded.seed.bundle:
+            return workers
+    return None
+
+
 def _obstacle(entries: list[pb.Event], workers: BundleWorkers | None, last_run: LastRun) -> Failure | None:
-    if workers is None or workers.served.fingerprint != entries[0].seeded.fingerprint:
-        return Failure(Kind.LOST, "the broker restarted without its bundle, or with another version of it.")
+    if workers is None:
+        return Failure(Kind.LOST, "the broker restarted without its bundle, or without the files of its version.")
     if entries[0].at < last_run.whole_since:
         return Failure(Kind.LOST, "the broker's host or its journal failed, so some of its calls may be missing.")
     table = workers.served.table

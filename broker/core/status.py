@@ -17,25 +17,43 @@ from broker.wire import broker_pb2 as pb
 
 
 def status_of(
-    loop: EffectLoop, bundles: Iterable[BundleWorkers], now: float, *, draining: bool, journal_error: str
+    loop: EffectLoop,
+    bundles: Iterable[tuple[BundleWorkers, list[BundleWorkers]]],
+    now: float,
+    *,
+    draining: bool,
+    journal_error: str,
 ) -> pb.StatusResponse:
+    """Each bundle is given as its current version and all its versions."""
     status = pb.StatusResponse(draining=draining, total_capacity=_or_zero(loop.pool.total), journal_error=journal_error)
-    for workers in bundles:
-        for member in workers.members.values():
-            worker = member.worker
-            status.workers.add(
-                id=worker.id,
-                bundle=workers.served.name,
-                host=worker.host,
-                pid=member.pid,
-                slots=worker.size,
-                held=len(worker.held),
-                health=workers.health(worker.id),
-            )
-        bundle = _bundle(loop.pool, workers, now)
-        bundle.advice = advise(bundle, status, _evidence(workers.served, loop.episodes, now))
+    for current, versions in bundles:
+        for workers in versions:
+            _add_workers(status, workers)
+        bundle = _bundle(loop.pool, current, now)
+        for served in (workers.served for workers in versions if workers is not current):
+            if served.pooled.lanes:
+                bundle.earlier_versions[served.version_name] = sum(
+                    each.episodes for each in served.pooled.lanes.values()
+                )
+        busiest = max((workers.served for workers in versions), key=lambda served: served.pooled.held)
+        bundle.advice = advise(bundle, status, _evidence(busiest, loop.episodes, now))
         status.bundles.append(bundle)
     return status
+
+
+def _add_workers(status: pb.StatusResponse, workers: BundleWorkers) -> None:
+    for member in workers.members.values():
+        worker = member.worker
+        status.workers.add(
+            id=worker.id,
+            bundle=workers.served.name,
+            version=workers.served.version_name,
+            host=worker.host,
+            pid=member.pid,
+            slots=worker.size,
+            held=len(worker.held),
+            health=workers.health(worker.id),
+        )
 
 
 def note_limit(pool: Pool, served: Served, elapsed: float, now: float) -> None:
@@ -52,7 +70,7 @@ def _limit(pool: Pool, bundle: Bundle, now: float) -> Limit | None:
         return Limit.JOB_CAP if any(lane.in_line for lane in bundle.lanes.values()) else None
     if bundle.ceiling.slots < bundle.capacity:
         return Limit.SOURCE
-    if bundle.held >= bundle.limits.capacity:
+    if bundle.family.held >= bundle.limits.capacity:
         return Limit.CAPACITY
     if pool.held >= pool.total:
         return Limit.TOTAL_CAPACITY
@@ -65,13 +83,19 @@ def _bundle(pool: Pool, workers: BundleWorkers, now: float) -> pb.BundleStatus:
     served = workers.served
     pooled = served.pooled
     total = served.results.total.usage()
-    names = list(dict.fromkeys([*pooled.lanes, *reversed(served.results.jobs)]))[:MAX_JOBS]
+    in_use = [each for each in pooled.family.versions if each is pooled or each.lanes or each.held]
+    playing = [name for each in in_use for name in each.lanes]
+    names = list(dict.fromkeys([*playing, *reversed(served.results.jobs)]))[:MAX_JOBS]
     jobs = {name: (served.results.jobs.get(name) or Tally()).usage() for name in sorted(names)}
-    _count_slots(pooled, total, jobs, now)
-    _count_queue(pooled, total, jobs, now)
+    for usage in (total, *jobs.values()):
+        usage.slots.update(dict.fromkeys(map(str, SlotState), 0))
+    for version in in_use:
+        _count_slots(version, total, jobs, now)
+        _count_queue(version, total, jobs, now)
     return pb.BundleStatus(
         name=served.name,
-        capacity=pooled.capacity,
+        version=served.version_name,
+        capacity=int(min(pooled.limits.capacity, sum(each.capacity for each in in_use))),
         usage=total,
         jobs=[
             pb.JobStatus(name=name, weight=pool.share(name).weight, cap=_or_zero(pool.share(name).cap), usage=usage)
@@ -98,8 +122,6 @@ def _count_slots(bundle: Bundle, total: pb.Usage, jobs: dict[str, pb.Usage], now
         states[job, slot.state] += 1
         if slot.episode and slot.episode in bundle.idle:
             idle.setdefault(job, []).append(bundle.idle.since[slot.episode])
-    for usage in (total, *jobs.values()):
-        usage.slots.update(dict.fromkeys(map(str, SlotState), 0))
     for (job, state), count in states.items():
         for usage in (total, jobs.get(job, pb.Usage())):
             usage.slots[state] += count
@@ -110,16 +132,16 @@ def _count_slots(bundle: Bundle, total: pb.Usage, jobs: dict[str, pb.Usage], now
 
 
 def _count_queue(bundle: Bundle, total: pb.Usage, jobs: dict[str, pb.Usage], now: float) -> None:
-    total.queued = len(bundle.waiting)
-    total.held = len(bundle.unanswered)
+    total.queued += len(bundle.waiting)
+    total.held += len(bundle.unanswered)
     queued = Counter([episode.lane for episode in bundle.waiting.since])
     unanswered = Counter([episode.lane for episode in bundle.unanswered.since])
     for episode, since in bundle.waiting.since.items():  # oldest first, and only until each job has been met
         if episode.lane in queued:
             usage = jobs.get(episode.job, pb.Usage())
-            usage.queued = queued.pop(episode.lane)
-            usage.held = unanswered[episode.lane]
-            usage.oldest_wait = now - since
+            usage.queued += queued.pop(episode.lane)
+            usage.held += unanswered[episode.lane]
+            usage.oldest_wait = max(usage.oldest_wait, now - since)
             total.oldest_wait = max(total.oldest_wait, now - since)
         if not queued:
             break

@@ -1,4 +1,4 @@
-"""One bundle's workers: who may join, who gets work, and when one is given up.
+"""The workers of one version of a bundle: who may join, who gets work, and when one is given up.
 
 A worker that falls silent gets no new episodes at once, and keeps those that it has until `worker-timeout`. One that
 comes back later than that is told to close them all, since they may be playing elsewhere by then.
@@ -6,7 +6,7 @@ comes back later than that is told to close them all, since they may be playing 
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from broker.core.bundles import Served
 from broker.core.loop import EffectLoop
@@ -15,6 +15,7 @@ from broker.core.reports import SlotReports
 from broker.episodes import Failure, Kind
 from broker.pool.state import PooledWorker
 from broker.wire import broker_pb2 as pb
+from broker.wire import codec
 from broker.wire.pages import Gathered
 from broker.wire.stream import heartbeat_for
 from broker.workers.launcher import Health
@@ -26,6 +27,10 @@ _FAILED_STARTS_TO_MASK = 3
 log = logging.getLogger(__name__)
 
 WorkerPort = StreamPort[pb.Command]
+
+
+def outdated(bundle: str) -> str:
+    return f'bundle "{bundle}" has another version now. Start the worker again.'
 
 
 @dataclass(eq=False)
@@ -41,6 +46,11 @@ class Member:
     leaving: bool = False
     gathered: Gathered | None = None
     """The tasks that it has sent ahead of its `ready`."""
+    follows: bool = False
+    """It was started by hand, and follows its bundle's versions as `stand_ins.py` says."""
+    stands_in_for: int = 0
+    asked: dict["BundleWorkers", float] = field(default_factory=dict)
+    """The versions that it owes a stand-in, with the seconds until it is asked again."""
 
 
 class BundleWorkers:
@@ -50,6 +60,8 @@ class BundleWorkers:
         self.failed_starts = 0
         """Workers in a row that ended before they were ready."""
         self.start_failure = ""
+        self.server_is_down = False
+        """That was the cause of the last failed start."""
         self.closed = False
         """The bundle needs no workers any more."""
         self._loop = loop
@@ -91,21 +103,28 @@ class BundleWorkers:
     def join(self, port: WorkerPort, join: pb.Join) -> Member:
         member = self.enrol(join.worker)
         table = self.served.table
+        version = self.served.version
         if earlier := member.port:
             earlier.cut("the worker has dialled again")
             self.hang_up(member, earlier)
         member.port = port
         member.pid = join.pid
+        member.follows = join.follows
+        member.stands_in_for = join.stands_in_for
+        member.launched |= bool(join.stands_in_for)
         self._pool.size_worker(member.worker, join.slots)
         self._pool.move_worker(member.worker, join.host)
         open_timeout = max(self._timeout, table.deploy_timeout)  # opening a source may block the worker's loop
         self._be_patient(port, self._timeout if member.was_ready else open_timeout)
         welcome = pb.Welcome(
             bundle=self.served.name,
-            source=table.source,
-            sandbox=table.sandbox,
-            reward=table.reward,
-            episode_api=table.episode_api,
+            source=version.spec.source,
+            sandbox=version.spec.sandbox,
+            reward=version.spec.reward,
+            episode_api=version.spec.episode_api,
+            version=version.name,
+            digest=version.digest,
+            snapshot=version.spec.snapshot,
             sandbox_wait=table.spec.sandbox_wait,
             heartbeat=port.heartbeat,
             fenced=[slot for slot in join.held if slot not in member.worker.held],
@@ -129,7 +148,9 @@ class BundleWorkers:
         elif kind == "leave":
             self.retire(member.worker.id)
         elif kind == "broken":
-            self._lose(member, report.broken)
+            spec = self.served.version.spec
+            cause = report.broken.replace(spec.snapshot, spec.source) if spec.snapshot else report.broken
+            self._lose(member, cause, server_is_down=report.server_down)
 
     def _ready(self, member: Member, port: WorkerPort, ready: pb.Ready) -> None:
         worker = member.worker
@@ -137,7 +158,7 @@ class BundleWorkers:
         member.gathered = None
         if index is None:
             copy = f'the copy of bundle "{self.served.name}" on worker {worker.id} ({worker.host})'
-            fix = "Copy the bundle again, or restart the broker if it has changed."
+            fix = "Copy the bundle again, or reload the broker if it has changed."
             self._lose(member, f"{copy} differs from the broker's, so it would score differently. {fix}")
             return
         self.failed_starts = 0
@@ -205,10 +226,20 @@ class BundleWorkers:
             if member.worker.id in self._ours or not only_ours:
                 self._remove(member)
 
-    def _lose(self, member: Member, cause: str) -> None:
+    def close_for_successor(self) -> None:
+        """Another version has taken its place, to which hand-started workers turn."""
+        for member in self.members.values():
+            if member.port and member.follows and not member.leaving:
+                member.port.send(pb.Command(start_again=codec.SIGNAL))
+            elif member.port and not (member.leaving or member.stands_in_for or member.worker.id in self._ours):
+                member.port.send(pb.Command(dismiss=outdated(self.served.name)))
+        self.close()
+
+    def _lose(self, member: Member, cause: str, *, server_is_down: bool = False) -> None:
         was_starting = member.launched and not member.was_ready and not member.leaving
         if was_starting:
             self.failed_starts += 1
+            self.server_is_down = server_is_down
             self.start_failure = cause.replace("it ", "its worker ", 1) if cause.startswith("it ") else cause
         start_up_reports_it = was_starting and self.served.index is None
         if not (start_up_reports_it or self.closed):

@@ -74,6 +74,9 @@ def _bundle(bundle: pb.BundleStatus, status: pb.StatusResponse) -> BundleView:
         summary.append(f"{status.total_capacity} slots across bundles")
     if bundle.source_full:
         summary.append("the source is full")
+    if bundle.version:
+        summary.append(f"version {excerpt(bundle.version)}")
+    summary += [f"{count} still on {excerpt(name)}" for name, count in sorted(bundle.earlier_versions.items())]
     if bundle.retiring:
         summary.append("retiring")
     jobs = [(excerpt(job.name), job.usage) for job in bundle.jobs]

@@ -89,6 +89,8 @@ class BundleFacts(Protocol):
     """What a play reads of its bundle. Any of it may change while the play is open."""
 
     @property
+    def version_name(self) -> str: ...
+    @property
     def replay_attempts(self) -> int: ...
     @property
     def any_tool(self) -> bool: ...
@@ -438,6 +440,7 @@ class Play:
         self._end(now, codec.masked(failure, self._bundle.components), closed=closed)
 
     def _end(self, now: float, verdict: pb.Verdict, *, closed: bool = False) -> None:
+        verdict.version = self._bundle.version_name
         self._write_seed()
         self._effects.append(Write(pb.Event(ended=verdict), binding=True))
         for request in self.requests():

@@ -63,7 +63,8 @@ class Ledger:
         worker.held[number] = slot
         self.held += 1
         worker.bundle.held += 1
-        worker.bundle.deploys[worker.host] += 1
+        worker.bundle.family.held += 1
+        worker.bundle.family.deploys[worker.host] += 1
         worker.bundle.deploying.start(slot, now)
         return slot
 
@@ -123,7 +124,7 @@ class Ledger:
 
     def stop_deploying(self, slot: Slot) -> None:
         if slot.worker.bundle.deploying.stop(slot):
-            slot.worker.bundle.deploys[slot.worker.host] -= 1
+            slot.worker.bundle.family.deploys[slot.worker.host] -= 1
 
     def tear_down(self, slot: Slot) -> None:
         if slot.state is not SlotState.CLOSING:
@@ -138,6 +139,7 @@ class Ledger:
         del slot.worker.held[slot.number]
         self.held -= 1
         bundle.held -= 1
+        bundle.family.held -= 1
         bundle.closing -= 1
         if lane := slot.lane:
             lane.held -= 1

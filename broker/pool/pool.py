@@ -16,6 +16,7 @@
    The queue waits for a worker whose deploys keep failing (`backoff.py`), and is masked once they have failed on every
    worker for `outage_timeout`.
 9. Suspects are deployed ahead of the queue, on a worker that takes no others (`quarantine.py`).
+10. Bundles of one name are its versions. They share its capacity, and are served as one queue (`turns.py`).
 
 Each method is an event. What must be done about it is appended to `effects`, for the caller to carry out in order.
 """
@@ -28,7 +29,8 @@ from broker.pool.effects import Deploy, Evict, Remove
 from broker.pool.ledger import Ledger
 from broker.pool.limits import Limits
 from broker.pool.queue import Share
-from broker.pool.state import Bundle, PooledEpisode, PooledWorker, Slot, SlotState
+from broker.pool.state import Bundle, Family, PooledEpisode, PooledWorker, Slot, SlotState
+from broker.pool.turns import next_in
 from broker.pool.warmth import Warmth, Wish
 
 MAX_WAITING = 1 << 17
@@ -52,11 +54,14 @@ class Pool:
     # Settings and workers. Call `settle` after changing a bundle's limits or making a worker usable.
 
     def add_bundle(self, name: str, limits: Limits) -> Bundle:
-        bundle = Bundle(name, limits)
+        family = next((each.family for each in self.bundles if each.name == name), Family())
+        bundle = Bundle(name, limits, family)
+        family.versions.append(bundle)
         self.bundles[bundle] = Warmth()
         return bundle
 
     def remove_bundle(self, bundle: Bundle) -> None:
+        bundle.family.versions.remove(bundle)
         del self.bundles[bundle]
 
     def set_limits(self, bundle: Bundle, limits: Limits) -> None:
@@ -76,8 +81,8 @@ class Pool:
 
     def move_worker(self, worker: PooledWorker, host: str) -> None:
         deploys = sum(slot.state is SlotState.STARTING for slot in worker.held.values())
-        worker.bundle.deploys[worker.host] -= deploys
-        worker.bundle.deploys[host] += deploys
+        worker.bundle.family.deploys[worker.host] -= deploys
+        worker.bundle.family.deploys[host] += deploys
         worker.host = host
 
     def size_worker(self, worker: PooledWorker, slots: int) -> None:
@@ -295,13 +300,18 @@ class Pool:
 
     def _serve_one(self, now: float) -> bool:
         choices = [
-            (bundle.held / sum(lane.job.share.weight for lane in lanes), bundle, lanes, worker)
+            (bundle.family.held / sum(lane.job.share.weight for lane in lanes), bundle, lanes, worker)
             for bundle in self.bundles
             if (lanes := bundle.queue.contenders()) and (worker := bundle.place(now))
         ]
         if not choices:
             return False
         _, bundle, lanes, worker = min(choices, key=lambda choice: choice[0])
+        if len(bundle.family.versions) > 1:
+            places = {version: place for _, version, _, place in choices if version.family is bundle.family}
+            bundle, lane = next_in(bundle.family, places)
+            lanes = [lane]
+            worker = places[bundle]
         is_sample = worker.breaker.is_tripped(now, bundle.limits.outage_timeout)
         episode = bundle.queue.take_any(lanes) if is_sample else bundle.queue.take(lanes)
         if failing := bundle.retries.of(episode.task):
@@ -343,14 +353,15 @@ class Pool:
 
     def _balance_warmth(self, now: float) -> None:
         demand = {bundle: sum(lane.demand for lane in bundle.queue.contenders()) for bundle in self.bundles}
+        family_demand = {bundle: sum(demand[each] for each in bundle.family.versions) for bundle in self.bundles}
         for bundle, warmth in self.bundles.items():
-            while warmth.spares and demand[bundle] > max(0, bundle.free + bundle.closing):
+            while warmth.spares and family_demand[bundle] > max(0, bundle.free + bundle.closing):
                 self._ledger.tear_down(warmth.spares.clock.newest())
         wanted = sum(max(0, min(demand[bundle], bundle.free + bundle.closing)) for bundle in self.bundles)
         for bundle, warmth in self.bundles.items():
             while warmth.spares and wanted > max(0, self.total - self.held + sum(b.closing for b in self.bundles)):
                 self._ledger.tear_down(warmth.spares.clock.newest())
-            while warmth.wishes and not demand[bundle] and self.held + wanted < self.total:
+            while warmth.wishes and not family_demand[bundle] and self.held + wanted < self.total:
                 if (worker := bundle.place(now)) is None:
                     break
                 wish = warmth.wishes.clock.oldest()

@@ -49,6 +49,11 @@ class Lane:
     def demand(self) -> float:
         return max(0, min(len(self.in_line), self.job.share.cap - self.job.held))
 
+    def first_rank(self) -> int:
+        while self.ranks[0] not in self.in_line:
+            heapq.heappop(self.ranks)
+        return self.ranks[0]
+
 
 class Queued(Protocol):
     lane: Lane
@@ -87,11 +92,10 @@ class FairQueue(Generic[Item]):
         return [lane for lane in self._lanes if lane.job.has_room]
 
     def take(self, contenders: list[Lane]) -> Item:
-        lane = contenders[0] if len(contenders) == 1 else _choose(contenders)
+        lane = contenders[0] if len(contenders) == 1 else choose(contenders)
         lane.served = True
-        while lane.ranks[0] not in lane.in_line:
-            heapq.heappop(lane.ranks)
-        item = self._by_rank[heapq.heappop(lane.ranks)]
+        item = self._by_rank[lane.first_rank()]
+        heapq.heappop(lane.ranks)
         self.discard(item)
         return item
 
@@ -105,7 +109,7 @@ class FairQueue(Generic[Item]):
         return item
 
 
-def _choose(lanes: list[Lane]) -> Lane:
+def choose(lanes: list[Lane]) -> Lane:
     slots = sum(lane.held for lane in lanes) + 1
     weight = sum(lane.job.share.weight for lane in lanes)
     owed = {lane: slots * lane.job.share.weight / weight - lane.held for lane in lanes}

@@ -13,7 +13,7 @@ from broker.pool.backoff import Breaker, Ceiling
 from broker.pool.clock import Clock
 from broker.pool.limits import Limits
 from broker.pool.quarantine import Quarantine
-from broker.pool.queue import FairQueue, Lane
+from broker.pool.queue import FairQueue, Job, Lane
 from broker.pool.retries import Retries
 
 
@@ -79,9 +79,24 @@ class PooledWorker:
 
 
 @dataclass(eq=False, slots=True)
+class Family:
+    """What the versions of one bundle share."""
+
+    versions: list[Bundle] = field(default_factory=list)
+    held: int = 0
+    deploys: Counter[str] = field(default_factory=Counter)
+    """In progress, by host."""
+    lanes: dict[Job, Lane] = field(default_factory=dict)
+    """Each job's part of all versions together, for `turns.py`."""
+
+
+@dataclass(eq=False, slots=True)
 class Bundle:
+    """One version of a bundle. It has its own workers and queue, and `limits.capacity` holds for its whole family."""
+
     name: str
     limits: Limits
+    family: Family
     workers: dict[str, PooledWorker] = field(default_factory=dict)
     lanes: dict[str, Lane] = field(default_factory=dict)
     queue: FairQueue[PooledEpisode] = field(default_factory=FairQueue)
@@ -91,8 +106,6 @@ class Bundle:
     held: int = 0
     closing: int = 0
     row_bytes: int = 0
-    deploys: Counter[str] = field(default_factory=Counter)
-    """In progress, by host."""
     waiting: Clock[PooledEpisode] = field(default_factory=Clock)
     """Every episode without a slot: in line, set aside, of a failing task, or in quarantine."""
     unanswered: Clock[PooledEpisode] = field(default_factory=Clock)
@@ -108,7 +121,7 @@ class Bundle:
 
     @property
     def free(self) -> float:
-        return min(self.capacity, self.ceiling.slots) - self.held
+        return min(min(self.capacity, self.ceiling.slots) - self.held, self.limits.capacity - self.family.held)
 
     def place(self, now: float) -> PooledWorker | None:
         """Where an episode from the queue may be deployed now."""
@@ -119,7 +132,7 @@ class Bundle:
         self, workers: Iterable[PooledWorker], shunned: Container[PooledWorker] = ()
     ) -> PooledWorker | None:
         """The least loaded of them that may start a deploy now, and a shunned one only if no other may."""
-        if self.held >= min(self.limits.capacity, self.ceiling.slots):
+        if self.family.held >= self.limits.capacity or self.held >= self.ceiling.slots:
             return None
         best = None
         best_rank = math.inf
@@ -127,7 +140,7 @@ class Bundle:
             load = len(worker.held) / worker.size
             rank = load + (worker in shunned)
             most_deploys = self.limits.max_deploys or worker.max_deploys
-            if load < 1 and rank < best_rank and self.deploys[worker.host] < most_deploys:
+            if load < 1 and rank < best_rank and self.family.deploys[worker.host] < most_deploys:
                 best = worker
                 best_rank = rank
         return best

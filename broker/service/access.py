@@ -23,6 +23,7 @@ READERS = (Role.CLIENT, Role.ADMIN)
 _ROLES = {
     "Play": (Role.CLIENT,),
     "Work": (Role.WORKER,),
+    "Fetch": (Role.WORKER,),
     "Describe": READERS,
     "Status": READERS,
     "Warm": READERS,

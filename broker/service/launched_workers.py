@@ -1,4 +1,4 @@
-"""A bundle's workers as its launcher sees them: `broker.workers.launcher.WorkerSet`, on the core and the clock."""
+"""One version's workers as their launcher sees them: `broker.workers.launcher.WorkerSet`, on the core and the clock."""
 
 import asyncio
 import math
@@ -7,6 +7,7 @@ import time
 from broker.core.core import Core
 from broker.core.workers import BundleWorkers
 from broker.settings import BundleTable
+from broker.sources.version import Version
 from broker.workers.launcher import Health
 
 
@@ -25,6 +26,10 @@ class LaunchedWorkers:
         return self._workers.served.table
 
     @property
+    def version(self) -> Version:
+        return self._workers.served.version
+
+    @property
     def demand(self) -> int:
         return self._core.pool.demand(self._workers.served.pooled)
 
@@ -39,6 +44,17 @@ class LaunchedWorkers:
     @property
     def start_failure(self) -> str:
         return self._workers.start_failure
+
+    @property
+    def server_is_down(self) -> bool:
+        return self._workers.server_is_down
+
+    @property
+    def awaits_stand_in(self) -> bool:
+        """It is on trial, no worker has opened it, and a hand-started one will try."""
+        served = self._workers.served
+        members = (member for each in self._core.versions_of(self.name) for member in each.members.values())
+        return served.on_trial and not served.index and any(each.follows and each.worker.usable for each in members)
 
     def ids(self) -> list[str]:
         return list(self._workers.members)

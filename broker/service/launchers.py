@@ -1,7 +1,7 @@
-"""Chooses each bundle's launcher, and hands it the workers that outlived the last run."""
+"""Chooses the launcher of each version of each bundle, and hands it the workers that outlived the last run."""
 
 import asyncio
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from broker.workers.ray.dial_back import certificate_to_trust
 from broker.workers.ray.driver_link import check_address
 from broker.workers.ray.launcher import ID_PREFIX, RayLauncher
 from broker.workers.ray.needs import Needs
-from broker.workers.scratch import Scratch
+from broker.workers.scratch import Owner, Scratch
 from broker.workers.worker import Assignment
 
 
@@ -29,7 +29,7 @@ class Launchers:
         self._state = state
         self._access = access
         self._survivors: dict[LaunchedWorkers, list[Scratch]] = {}
-        self._on_ray: dict[str, RayLauncher] = {}
+        self._on_ray: dict[LaunchedWorkers, RayLauncher] = {}
         self._certificate: bytes | None = None
         if options.ray:
             check_address(options.ray)
@@ -41,21 +41,21 @@ class Launchers:
             for table in bundles.values():
                 Needs.of(table)
 
-    async def take_over(self, bundles: dict[str, LaunchedWorkers]) -> None:
-        self.check({name: workers.table for name, workers in bundles.items()})
-        for workers in bundles.values():
+    async def take_over(self, versions: Sequence[LaunchedWorkers]) -> None:
+        self.check({workers.name: workers.table for workers in versions})
+        for workers in versions:
             for worker_id in workers.ids():
                 if worker_id.startswith(ID_PREFIX):
                     workers.exited(worker_id, "ended with the broker that launched it")
         for scratch in Scratch.all_in(self._state.workers):
             owner = scratch.owner()
-            heirs = bundles.get(owner[1]) if owner and not self._options.ray else None
+            heirs = _heirs_of(owner, versions) if owner and not self._options.ray else None
             if heirs:
                 self._survivors.setdefault(heirs, []).append(scratch)
                 heirs.adopt(scratch.worker_id)
             else:
                 await asyncio.to_thread(scratch.reap)
-                for workers in bundles.values():
+                for workers in versions:
                     workers.exited(scratch.worker_id, "ended while the broker was away")
 
     async def launch(self, workers: LaunchedWorkers) -> Coroutine[Any, Any, None]:
@@ -64,15 +64,22 @@ class Launchers:
         credentials = Credentials(self._access.worker_token, self._certificate)
         template = Assignment("", "", options.broker_timeout, credentials, max_memory_growth=options.max_memory_growth)
         if options.ray:
-            self._on_ray[workers.name] = RayLauncher(workers, options, self.port, template)
-            return self._on_ray[workers.name].run()
+            self._on_ray = {each: launcher for each, launcher in self._on_ray.items() if not each.closing.is_set()}
+            self._on_ray[workers] = RayLauncher(workers, options, self.port, template)
+            return self._on_ray[workers].run()
         logs = LogOptions(log_level=options.log_level, log_json=options.log_json)
-        template = replace(template, broker=self._state.socket)
+        template = replace(template, broker=self._state.socket, shares_state=True)
         return LocalLauncher(workers, self._state.workers, template, logs, self._survivors.pop(workers, [])).run()
 
     def has_started(self, workers: LaunchedWorkers) -> bool:
         """Raises `BrokerError` if the bundle's launcher has given up."""
         if self._options.ray:
-            return self._on_ray[workers.name].has_started()
+            return self._on_ray[workers].has_started()
         ready = sum(workers.health(worker_id) is Health.READY for worker_id in workers.ids())
-        return ready >= workers.table.workers
+        return ready >= workers.table.workers and not workers.awaits_stand_in
+
+
+def _heirs_of(survivor: Owner, versions: Sequence[LaunchedWorkers]) -> LaunchedWorkers | None:
+    """One from before there were versions is offered the bundle's oldest, and is refused if its source differs."""
+    ours = (each for each in versions if each.name == survivor.bundle)
+    return next((each for each in ours if survivor.version in ("", each.version.name)), None)

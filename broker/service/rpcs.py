@@ -6,6 +6,7 @@ import itertools
 import math
 import time
 from collections.abc import AsyncIterator, Callable
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -14,8 +15,8 @@ from broker.core.client_stream import ClientStream
 from broker.episodes import MAX_BODY_BYTES, MAX_REASON_LENGTH, MIB, BrokerError, EpisodeFailed
 from broker.journal.store import Store
 from broker.service.broker import Broker
+from broker.wire import archive, codec, pages
 from broker.wire import broker_pb2 as pb
-from broker.wire import codec, pages
 from broker.wire.stream import MAX_HEARTBEAT, Stream
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -72,6 +73,17 @@ class Rpcs:
         finally:
             self._core.worker_left(port, time.monotonic())
 
+    async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:
+        async with _explained(context):
+            workers = self._core.version_named(request.bundle, request.version)
+            if workers is None or not workers.served.version.spec.snapshot:
+                raise BrokerError("it has no snapshot of that version. Start the worker again.")
+            try:
+                async for part in archive.pack(Path(workers.served.version.spec.snapshot)):
+                    await context.write(part)
+            except OSError as error:
+                raise BrokerError(f"its snapshot cannot be packed: {error.strerror}. Give the worker a copy.") from None
+
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         async with _explained(context):
             served, index = self._core.tasks_of(request.bundle)
@@ -105,8 +117,7 @@ class Rpcs:
 
     async def Reload(self, request: pb.ReloadRequest, context: Context) -> pb.ReloadResponse:
         async with _explained(context):
-            await self._broker.reload()
-            return pb.ReloadResponse()
+            return pb.ReloadResponse(changes=map(codec.valid, await self._broker.reload()))
 
     async def ListEpisodes(self, request: pb.ListEpisodesRequest, context: Context) -> None:
         async with _explained(context):

@@ -18,6 +18,7 @@ from broker.service.broker import Broker
 from broker.service.launchers import Launchers
 from broker.service.rpcs import Rpcs
 from broker.service.state_dir import StateDir, claim_state_dir
+from broker.service.version_store import VersionStore
 from broker.settings import BrokerOptions, Settings, default_state_dir
 from broker.wire import broker_pb2 as pb
 from broker.wire.broker_pb2_grpc import add_BrokerServiceServicer_to_server
@@ -29,7 +30,7 @@ _LAST_REPLIES = 2.0
 
 
 async def serve(settings: Settings, reread: Callable[[], Settings], announce: Callable[[str], None]) -> None:
-    """Serves until drained. `announce` is given the address once every bundle can play."""
+    """Serves until drained. `announce` is given the address once every bundle can play, or has its server down."""
     options = settings.options
     host, port = split_address(options.listen)
     listen(host, port, "--listen").close()  # gRPC does not say why it cannot bind
@@ -39,7 +40,7 @@ async def serve(settings: Settings, reread: Callable[[], Settings], announce: Ca
         access = Access(options, state.token)
         journal = _open_journal(state, options)
         launchers = Launchers(options, state, access)
-        broker = Broker(settings, reread, journal, launchers)
+        broker = Broker(settings, reread, journal, launchers, VersionStore(state.path, is_ours=state.is_locked))
 
         server = grpc.aio.server(interceptors=[access], options=[*SHARED_OPTIONS, ("grpc.so_reuseport", 0)])
         rpcs = Rpcs(broker)

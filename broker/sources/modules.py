@@ -1,12 +1,13 @@
-"""Finds a Python module's file without running any of its packages in this process."""
+"""Finds a Python module's file without running any of its packages in this process, and imports it from a snapshot."""
 
 import importlib
 import importlib.util
 import os
 import subprocess
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
+from types import CodeType
 
 from broker.episodes import BrokerError
 
@@ -33,6 +34,23 @@ def find_module_file(module: str) -> Path:
     if file is None:
         raise BrokerError(f'no Python module "{module}" was found. Install it, or add its folder to PYTHONPATH.')
     return file
+
+
+def import_from_snapshot(module: str, file: Path, snapshot: Path) -> None:
+    """From now on the module's code is the snapshot's. Its `__file__` stays, so it finds what lies beside it."""
+    sys.meta_path.insert(0, _SnapshotImporter(module, os.path.abspath(file), snapshot.read_bytes()))
+
+
+class _SnapshotImporter(SourceFileLoader):
+    def __init__(self, module: str, file: str, code: bytes) -> None:
+        super().__init__(module, file)
+        self._code = code
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return importlib.util.spec_from_file_location(name, self.path, loader=self) if name == self.name else None
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self._code, self.path)
 
 
 def _look_inside(package: ModuleSpec, names: list[str]) -> Path | None:

@@ -7,6 +7,7 @@ import hashlib
 import importlib
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -16,8 +17,12 @@ from broker.console.proxies import exempt_loopback
 from broker.console.text import describe
 from broker.episodes import BrokerError
 from broker.sources.agentenv_extra import require_agentenv
-from broker.sources.modules import find_module_file
+from broker.sources.modules import find_module_file, import_from_snapshot
 from broker.sources.protocol import Source
+
+
+class ServerDown(BrokerError):
+    """A source cannot be opened because its server does not answer, which may pass."""
 
 
 class SourceKind(Enum):
@@ -32,12 +37,12 @@ _PREFIXES = {
     ("gym+http://", "gym+https://"): SourceKind.GYM,
     ("python:",): SourceKind.PYTHON,
 }
+INCIDENTAL = frozenset({"__pycache__", ".git", ".venv"})
 
 
 def files_in(folder: Path) -> list[Path]:
     """The files that make a bundle what it is."""
-    incidental = {"__pycache__", ".git", ".venv"}
-    return [p for p in sorted(folder.rglob("*")) if p.is_file() and incidental.isdisjoint(p.relative_to(folder).parts)]
+    return [p for p in sorted(folder.rglob("*")) if p.is_file() and INCIDENTAL.isdisjoint(p.relative_to(folder).parts)]
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,8 @@ class SourceSpec:
     episode_api: bool = False
     sandbox_wait: float = field(default=0.0, compare=False)
     """Seconds for which the broker's timeouts may keep a sandbox waiting, on top of its episode's play."""
+    snapshot: str = field(default="", compare=False)
+    """The copy that is read in place of the source's folder or module."""
 
     def __post_init__(self) -> None:
         if os.path.expanduser(self.source).startswith("~"):
@@ -61,7 +68,7 @@ class SourceSpec:
     @property
     def folder(self) -> Path | None:
         """The bundle's folder, unless it is an installed name or another kind of source."""
-        path = os.path.expanduser(self.source)  # unlike pathlib's, these raise nothing for odd text
+        path = os.path.expanduser(self.snapshot or self.source)  # unlike pathlib's, these raise nothing for odd text
         return Path(path).resolve() if self.kind is SourceKind.AGENTENV and os.path.isdir(path) else None
 
     def bundle_folder(self) -> Path | None:
@@ -93,16 +100,21 @@ class SourceSpec:
 
     def digest(self) -> str:
         """A hash of the files that decide this source's scores, or "" when they are not on this host."""
+        return self.digest_of(self.file_hashes())
+
+    def file_hashes(self) -> dict[str, bytes]:
+        """Of each file that the digest covers, by its path in the source."""
         if self.kind is SourceKind.PYTHON:
-            return hashlib.sha256(self.module_file().read_bytes()).hexdigest()
+            module = self.module_file()
+            return {module.name: _hash_of(Path(self.snapshot or module))}
         folder = self.folder
-        if folder is None:
-            return ""
-        digest = hashlib.sha256()
-        for path in files_in(folder):
-            with path.open("rb") as file:
-                digest.update(bytes(path.relative_to(folder)) + b"\0" + hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
+        return {str(path.relative_to(folder)): _hash_of(path) for path in files_in(folder)} if folder else {}
+
+    def digest_of(self, hashes: Mapping[str, bytes]) -> str:
+        if self.kind is SourceKind.PYTHON:
+            return b"".join(hashes.values()).hex()
+        listing = b"".join(os.fsencode(path) + b"\0" + each for path, each in hashes.items())
+        return hashlib.sha256(listing).hexdigest() if self.folder else ""
 
     def module_file(self) -> Path:
         """The file of a `python:` source's module, which may be in the working directory."""
@@ -128,7 +140,7 @@ class SourceSpec:
                 from broker.sources.agentenv import AgentEnvSource
 
                 return AgentEnvSource(
-                    self.source,
+                    self.snapshot or self.source,
                     self.sandbox,
                     self.reward,
                     scratch,
@@ -147,8 +159,10 @@ class SourceSpec:
         return module, attribute
 
     def _load_python(self) -> Source:
-        self.module_file()
+        file = self.module_file()
         module, attribute = self.python_names()
+        if self.snapshot:
+            import_from_snapshot(module, file, Path(self.snapshot))
         try:
             found = getattr(importlib.import_module(module), attribute, None)
             source = found() if callable(found) else found
@@ -162,3 +176,8 @@ class SourceSpec:
                 "Name a broker.sources.Source, or a class or function that makes one."
             )
         return source
+
+
+def _hash_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

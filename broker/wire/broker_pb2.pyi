@@ -309,7 +309,7 @@ class WorkResponse(_message.Message):
     def __init__(self, frames: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., flow: _Optional[_Union[Flow, _Mapping]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("slot", "welcome", "start", "step", "score", "close", "dismiss")
+    __slots__ = ("slot", "welcome", "start", "step", "score", "close", "dismiss", "stand_in", "start_again")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -317,6 +317,8 @@ class Command(_message.Message):
     SCORE_FIELD_NUMBER: _ClassVar[int]
     CLOSE_FIELD_NUMBER: _ClassVar[int]
     DISMISS_FIELD_NUMBER: _ClassVar[int]
+    STAND_IN_FIELD_NUMBER: _ClassVar[int]
+    START_AGAIN_FIELD_NUMBER: _ClassVar[int]
     slot: int
     welcome: Welcome
     start: Task
@@ -324,7 +326,9 @@ class Command(_message.Message):
     score: Verify
     close: Signal
     dismiss: str
-    def __init__(self, slot: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., start: _Optional[_Union[Task, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., score: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Signal, _Mapping]] = ..., dismiss: _Optional[str] = ...) -> None: ...
+    stand_in: str
+    start_again: Signal
+    def __init__(self, slot: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., start: _Optional[_Union[Task, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., score: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Signal, _Mapping]] = ..., dismiss: _Optional[str] = ..., stand_in: _Optional[str] = ..., start_again: _Optional[_Union[Signal, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("number", "client", "request", "call")
@@ -339,7 +343,7 @@ class Step(_message.Message):
     def __init__(self, number: _Optional[int] = ..., client: _Optional[str] = ..., request: _Optional[int] = ..., call: _Optional[_Union[Call, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("bundle", "source", "sandbox", "reward", "heartbeat", "fenced", "wants_catalog", "open_timeout", "takes_pages", "episode_api", "sandbox_wait")
+    __slots__ = ("bundle", "source", "sandbox", "reward", "heartbeat", "fenced", "wants_catalog", "open_timeout", "takes_pages", "episode_api", "sandbox_wait", "version", "digest", "snapshot")
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
@@ -351,6 +355,9 @@ class Welcome(_message.Message):
     TAKES_PAGES_FIELD_NUMBER: _ClassVar[int]
     EPISODE_API_FIELD_NUMBER: _ClassVar[int]
     SANDBOX_WAIT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     bundle: str
     source: str
     sandbox: str
@@ -362,10 +369,13 @@ class Welcome(_message.Message):
     takes_pages: bool
     episode_api: bool
     sandbox_wait: float
-    def __init__(self, bundle: _Optional[str] = ..., source: _Optional[str] = ..., sandbox: _Optional[str] = ..., reward: _Optional[str] = ..., heartbeat: _Optional[float] = ..., fenced: _Optional[_Iterable[int]] = ..., wants_catalog: bool = ..., open_timeout: _Optional[float] = ..., takes_pages: bool = ..., episode_api: bool = ..., sandbox_wait: _Optional[float] = ...) -> None: ...
+    version: str
+    digest: str
+    snapshot: str
+    def __init__(self, bundle: _Optional[str] = ..., source: _Optional[str] = ..., sandbox: _Optional[str] = ..., reward: _Optional[str] = ..., heartbeat: _Optional[float] = ..., fenced: _Optional[_Iterable[int]] = ..., wants_catalog: bool = ..., open_timeout: _Optional[float] = ..., takes_pages: bool = ..., episode_api: bool = ..., sandbox_wait: _Optional[float] = ..., version: _Optional[str] = ..., digest: _Optional[str] = ..., snapshot: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("slot", "step", "tools", "join", "ready", "broken", "leave", "started", "full", "output", "verdict", "failure", "closed", "page")
+    __slots__ = ("slot", "step", "tools", "join", "ready", "broken", "leave", "started", "full", "output", "verdict", "failure", "closed", "page", "server_down")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOOLS_FIELD_NUMBER: _ClassVar[int]
@@ -380,6 +390,7 @@ class Report(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     CLOSED_FIELD_NUMBER: _ClassVar[int]
     PAGE_FIELD_NUMBER: _ClassVar[int]
+    SERVER_DOWN_FIELD_NUMBER: _ClassVar[int]
     slot: int
     step: int
     tools: bytes
@@ -394,23 +405,44 @@ class Report(_message.Message):
     failure: Failure
     closed: Signal
     page: Page
-    def __init__(self, slot: _Optional[int] = ..., step: _Optional[int] = ..., tools: _Optional[bytes] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., broken: _Optional[str] = ..., leave: _Optional[_Union[Signal, _Mapping]] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., full: _Optional[_Union[Signal, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., closed: _Optional[_Union[Signal, _Mapping]] = ..., page: _Optional[_Union[Page, _Mapping]] = ...) -> None: ...
+    server_down: bool
+    def __init__(self, slot: _Optional[int] = ..., step: _Optional[int] = ..., tools: _Optional[bytes] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., broken: _Optional[str] = ..., leave: _Optional[_Union[Signal, _Mapping]] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., full: _Optional[_Union[Signal, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., closed: _Optional[_Union[Signal, _Mapping]] = ..., page: _Optional[_Union[Page, _Mapping]] = ..., server_down: bool = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("worker", "bundle", "host", "pid", "slots", "held")
+    __slots__ = ("worker", "bundle", "host", "pid", "slots", "held", "version", "follows", "stands_in_for")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_FIELD_NUMBER: _ClassVar[int]
+    STANDS_IN_FOR_FIELD_NUMBER: _ClassVar[int]
     worker: str
     bundle: str
     host: str
     pid: int
     slots: int
     held: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, worker: _Optional[str] = ..., bundle: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., slots: _Optional[int] = ..., held: _Optional[_Iterable[int]] = ...) -> None: ...
+    version: str
+    follows: bool
+    stands_in_for: int
+    def __init__(self, worker: _Optional[str] = ..., bundle: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., slots: _Optional[int] = ..., held: _Optional[_Iterable[int]] = ..., version: _Optional[str] = ..., follows: bool = ..., stands_in_for: _Optional[int] = ...) -> None: ...
+
+class FetchRequest(_message.Message):
+    __slots__ = ("bundle", "version")
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    bundle: str
+    version: str
+    def __init__(self, bundle: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
+
+class FetchResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class Page(_message.Message):
     __slots__ = ("catalog_digest", "start", "tasks")
@@ -479,7 +511,14 @@ class StatusResponse(_message.Message):
     def __init__(self, bundles: _Optional[_Iterable[_Union[BundleStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., draining: bool = ..., total_capacity: _Optional[int] = ..., journal_error: _Optional[str] = ...) -> None: ...
 
 class BundleStatus(_message.Message):
-    __slots__ = ("name", "capacity", "usage", "jobs", "failing", "source_full", "retiring", "idle_timeout", "advice")
+    __slots__ = ("name", "capacity", "usage", "jobs", "failing", "source_full", "retiring", "idle_timeout", "advice", "version", "earlier_versions")
+    class EarlierVersionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
@@ -489,6 +528,8 @@ class BundleStatus(_message.Message):
     RETIRING_FIELD_NUMBER: _ClassVar[int]
     IDLE_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     ADVICE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     name: str
     capacity: int
     usage: Usage
@@ -498,7 +539,9 @@ class BundleStatus(_message.Message):
     retiring: bool
     idle_timeout: float
     advice: str
-    def __init__(self, name: _Optional[str] = ..., capacity: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., failing: _Optional[str] = ..., source_full: bool = ..., retiring: bool = ..., idle_timeout: _Optional[float] = ..., advice: _Optional[str] = ...) -> None: ...
+    version: str
+    earlier_versions: _containers.ScalarMap[str, int]
+    def __init__(self, name: _Optional[str] = ..., capacity: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., failing: _Optional[str] = ..., source_full: bool = ..., retiring: bool = ..., idle_timeout: _Optional[float] = ..., advice: _Optional[str] = ..., version: _Optional[str] = ..., earlier_versions: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class JobStatus(_message.Message):
     __slots__ = ("name", "weight", "cap", "usage")
@@ -574,7 +617,7 @@ class Masked(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., count: _Optional[int] = ..., latest_reason: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "bundle", "host", "pid", "slots", "held", "health")
+    __slots__ = ("id", "bundle", "host", "pid", "slots", "held", "health", "version")
     ID_FIELD_NUMBER: _ClassVar[int]
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -582,6 +625,7 @@ class WorkerStatus(_message.Message):
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     HEALTH_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     id: str
     bundle: str
     host: str
@@ -589,7 +633,8 @@ class WorkerStatus(_message.Message):
     slots: int
     held: int
     health: str
-    def __init__(self, id: _Optional[str] = ..., bundle: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., slots: _Optional[int] = ..., held: _Optional[int] = ..., health: _Optional[str] = ...) -> None: ...
+    version: str
+    def __init__(self, id: _Optional[str] = ..., bundle: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., slots: _Optional[int] = ..., held: _Optional[int] = ..., health: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
 
 class WarmRequest(_message.Message):
     __slots__ = ("bundle", "split", "tasks", "copies")
@@ -626,8 +671,10 @@ class ReloadRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ReloadResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("changes",)
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    changes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, changes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ListEpisodesRequest(_message.Message):
     __slots__ = ("episode", "bundle", "job", "failed", "since", "limit")
@@ -678,14 +725,16 @@ class Event(_message.Message):
     def __init__(self, at: _Optional[float] = ..., seeded: _Optional[_Union[Seeded, _Mapping]] = ..., placed: _Optional[_Union[Placed, _Mapping]] = ..., started: _Optional[_Union[Signal, _Mapping]] = ..., called: _Optional[_Union[Step, _Mapping]] = ..., answered: _Optional[_Union[Answered, _Mapping]] = ..., assumed_resend: bool = ..., requeued: _Optional[_Union[Failure, _Mapping]] = ..., scoring: _Optional[_Union[Signal, _Mapping]] = ..., ended: _Optional[_Union[Verdict, _Mapping]] = ...) -> None: ...
 
 class Seeded(_message.Message):
-    __slots__ = ("seed", "fingerprint", "replay")
+    __slots__ = ("seed", "fingerprint", "replay", "version")
     SEED_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REPLAY_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     seed: Seed
     fingerprint: str
     replay: bool
-    def __init__(self, seed: _Optional[_Union[Seed, _Mapping]] = ..., fingerprint: _Optional[str] = ..., replay: bool = ...) -> None: ...
+    version: str
+    def __init__(self, seed: _Optional[_Union[Seed, _Mapping]] = ..., fingerprint: _Optional[str] = ..., replay: bool = ..., version: _Optional[str] = ...) -> None: ...
 
 class Placed(_message.Message):
     __slots__ = ("worker", "slot")

@@ -45,6 +45,11 @@ class BrokerServiceStub(object):
                 request_serializer=broker_dot_wire_dot_broker__pb2.WorkRequest.SerializeToString,
                 response_deserializer=broker_dot_wire_dot_broker__pb2.WorkResponse.FromString,
                 _registered_method=True)
+        self.Fetch = channel.unary_stream(
+                '/episode_broker.v1.BrokerService/Fetch',
+                request_serializer=broker_dot_wire_dot_broker__pb2.FetchRequest.SerializeToString,
+                response_deserializer=broker_dot_wire_dot_broker__pb2.FetchResponse.FromString,
+                _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/episode_broker.v1.BrokerService/Describe',
                 request_serializer=broker_dot_wire_dot_broker__pb2.DescribeRequest.SerializeToString,
@@ -95,6 +100,13 @@ class BrokerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Fetch(self, request, context):
+        """Sends the snapshot of a version of a bundle. Worker token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Describe(self, request, context):
         """Lists a bundle's tasks. Client or admin token.
         """
@@ -124,7 +136,7 @@ class BrokerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Reload(self, request, context):
-        """Reads the config file again. Admin token.
+        """Reads the config file and the bundles' files again. Admin token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -149,6 +161,11 @@ def add_BrokerServiceServicer_to_server(servicer, server):
                     servicer.Work,
                     request_deserializer=broker_dot_wire_dot_broker__pb2.WorkRequest.FromString,
                     response_serializer=broker_dot_wire_dot_broker__pb2.WorkResponse.SerializeToString,
+            ),
+            'Fetch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=broker_dot_wire_dot_broker__pb2.FetchRequest.FromString,
+                    response_serializer=broker_dot_wire_dot_broker__pb2.FetchResponse.SerializeToString,
             ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
@@ -236,6 +253,33 @@ class BrokerService(object):
             '/episode_broker.v1.BrokerService/Work',
             broker_dot_wire_dot_broker__pb2.WorkRequest.SerializeToString,
             broker_dot_wire_dot_broker__pb2.WorkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/episode_broker.v1.BrokerService/Fetch',
+            broker_dot_wire_dot_broker__pb2.FetchRequest.SerializeToString,
+            broker_dot_wire_dot_broker__pb2.FetchResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,6 +6,7 @@ from enum import StrEnum, auto
 from typing import Protocol
 
 from broker.settings import BundleTable
+from broker.sources.version import Version
 
 POLL_INTERVAL = 0.1
 DIAL_TIMEOUT = 120.0
@@ -36,7 +37,7 @@ class ExitGrace:
 
 
 class WorkerSet(Protocol):
-    """One bundle's workers, as the broker sees them."""
+    """The workers of one version of a bundle, as the broker sees them."""
 
     @property
     def name(self) -> str: ...
@@ -44,6 +45,9 @@ class WorkerSet(Protocol):
     @property
     def table(self) -> BundleTable:
         """The bundle's settings now. A reload may change them."""
+
+    @property
+    def version(self) -> Version: ...
 
     @property
     def demand(self) -> int:

@@ -117,7 +117,8 @@ class LocalLauncher:
             self._spawn()
 
     def _spawn(self) -> None:
-        assignment = replace(self._template, id=new_worker_id(), bundle=self._worker_set.name)
+        version = self._worker_set.version.name
+        assignment = replace(self._template, id=new_worker_id(), bundle=self._worker_set.name, version=version)
         scratch = Scratch.make(self._root, assignment.id, assignment.bundle)
         environment = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
         self._worker_set.expect(assignment.id, DIAL_TIMEOUT)
@@ -133,7 +134,7 @@ class LocalLauncher:
             assert process.stdin
             with process.stdin:  # a pipe, so that the token is in no command line or environment
                 set_limit_mark(process.pid, assignment.id)  # it starts nothing before it has read this pipe
-                scratch.hand_to(process.pid, assignment.bundle)
+                scratch.hand_to(process.pid, assignment.bundle, version)
                 pickle.dump((assignment, scratch, self._logs), process.stdin)
         except OSError as error:
             scratch.reap()

@@ -16,10 +16,11 @@ from broker.workers.worker import Assignment, Worker
 _WATCH_INTERVAL = 0.25
 
 
-def run_worker(assignment: Assignment, scratch: Scratch, drain_timeout: float = 0) -> bool:
+def run_worker(assignment: Assignment, scratch: Scratch, drain_timeout: float = 0) -> str | None:
     """Runs a worker to its end, in the main thread. SIGTERM drains it for up to `drain_timeout`, and Ctrl-C stops it.
 
-    Returns whether it ended because it was worn out. Threads may be left, so end the process without joining them.
+    Returns its bundle if it should be started again, because it is worn out or its version is over. Threads may be
+    left, so end the process without joining them.
     """
     _hide_tokens()
     _hide_main_module()
@@ -36,7 +37,7 @@ def disable_grpc_fork_hooks() -> None:
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 
-async def _work(loop: WorkerLoop, assignment: Assignment, scratch: Scratch, drain_timeout: float) -> bool:
+async def _work(loop: WorkerLoop, assignment: Assignment, scratch: Scratch, drain_timeout: float) -> str | None:
     worker = Worker(assignment, scratch.files)
     told_to_end = asyncio.Event()
 
@@ -66,7 +67,8 @@ async def _work(loop: WorkerLoop, assignment: Assignment, scratch: Scratch, drai
         await worker.run()
     finally:
         watching.cancel()
-    return worker.is_worn_out and not told_to_end.is_set()
+    is_spent = worker.is_worn_out or worker.is_outdated
+    return worker.bundle if is_spent and not told_to_end.is_set() else None
 
 
 def _hide_tokens() -> None:

@@ -36,6 +36,7 @@ def new_worker_id() -> str:
 class Owner(NamedTuple):
     process: psutil.Process
     bundle: str
+    version: str
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -82,20 +83,20 @@ class Scratch:
         """Where the source keeps its own."""
         return self.folder / "files"
 
-    def create(self, pid: int, bundle: str) -> None:
+    def create(self, pid: int, bundle: str, version: str = "") -> None:
         """Records whose folder this is. Call it again to hand it to another process."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.files.mkdir(exist_ok=True)
         started = psutil.Process(pid).create_time()
-        record = {"pid": pid, "started": started, "bundle": bundle}
+        record = {"pid": pid, "started": started, "bundle": bundle, "version": version}
         draft = self.folder / "owner.new"
         draft.write_text(json.dumps(record))
         draft.replace(self.folder / "owner.json")
 
-    def hand_to(self, pid: int, bundle: str) -> None:
+    def hand_to(self, pid: int, bundle: str, version: str = "") -> None:
         """As `create`, but a worker can do without the record, which only tells its successors of it."""
         with contextlib.suppress(OSError):
-            self.create(pid, bundle)
+            self.create(pid, bundle, version)
 
     def owner(self) -> Owner | None:
         """The worker and its bundle, if it still runs."""
@@ -103,7 +104,7 @@ class Scratch:
             record = json.loads((self.folder / "owner.json").read_text())
             process = psutil.Process(record["pid"])
             same = abs(process.create_time() - record["started"]) < 2  # process ids are reused
-            return Owner(process, record["bundle"]) if same and is_alive(process) else None
+            return Owner(process, record["bundle"], record.get("version", "")) if same and is_alive(process) else None
         except (OSError, ValueError, psutil.Error):
             return None
 

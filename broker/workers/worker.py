@@ -12,6 +12,8 @@ Its episodes outlive a broken stream and a restarted broker. It gives them up on
 the broker has been away for `timeout`, and then tears every one down.
 
 A worker that is worn out leaves: it takes no new episodes, and ends when its own have. Whoever started it replaces it.
+
+It serves the version of its first welcome, and names that in every later join.
 """
 
 import asyncio
@@ -20,6 +22,7 @@ import os
 import socket
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -30,12 +33,13 @@ from broker.console.process import prepare_to_serve
 from broker.episodes import BrokerError, Kind, TaskIndex
 from broker.sources import Source
 from broker.sources.forks import end_if_fork
-from broker.sources.spec import SourceSpec
+from broker.sources.spec import ServerDown, SourceSpec
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 from broker.wire.broker_pb2_grpc import BrokerServiceStub
 from broker.wire.channel import RECONNECT_WAIT, BrokerAbsent, Credentials, dial, explain
 from broker.wire.stream import Stream, heartbeat_for
+from broker.workers import version_files
 from broker.workers.offer import Offer
 from broker.workers.player import Player, logging_failure
 from broker.workers.signals import interrupt_after
@@ -63,6 +67,13 @@ class Assignment:
     host: str = field(default_factory=socket.gethostname)
     max_memory_growth: int | None = None
     """In MiB."""
+    version: str = ""
+    """Empty for the bundle's current one."""
+    shares_state: bool = False
+    """It can read the broker's state folder."""
+    stands_in_for: int = 0
+    start_stand_in: Callable[[str, str], None] | None = None
+    """Given the bundle and a version. Only a worker that has it follows its bundle's versions."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,10 @@ class Worker:
     def __init__(self, assignment: Assignment, scratch: Path) -> None:
         self.opened = asyncio.Event()
         self.is_worn_out = False
+        self.is_outdated = False
+        """Its version is over."""
+        self.bundle = assignment.bundle
+        self._version = assignment.version
         self._assignment = assignment
         self._scratch = scratch
         self._players: dict[int, Player] = {}
@@ -140,7 +155,8 @@ class Worker:
         await self._close_slots(list(self._players), patience)
         if self._stream:  # the broker ends the stream when it has read this
             cause = str(self._ended.result() or "it was stopped.")
-            self._stream.send(pb.Report(broken=codec.valid(cause)))
+            server_down = isinstance(self._ended.result(), ServerDown)
+            self._stream.send(pb.Report(broken=codec.valid(cause), server_down=server_down))
             await asyncio.wait([link], timeout=self._stream.heartbeat)
         link.cancel()
         await asyncio.wait([link])
@@ -160,7 +176,10 @@ class Worker:
             stream = Stream[pb.Report](call, pb.WorkRequest, heartbeat_for(me.timeout))
             self._stream = stream
             self._welcomed = False
-            join = pb.Join(worker=me.id, bundle=me.bundle, host=me.host, pid=os.getpid(), slots=me.slots)
+            join = pb.Join(worker=me.id, bundle=self.bundle, host=me.host, pid=os.getpid(), slots=me.slots)
+            join.version = self._version
+            join.follows = me.start_stand_in is not None
+            join.stands_in_for = me.stands_in_for
             join.held.extend(self._players)
             stream.send(pb.Report(join=join))
             try:
@@ -198,15 +217,27 @@ class Worker:
             self._report(pb.Report(slot=slot, closed=codec.SIGNAL))
         elif kind == "welcome" and self._stream:
             self._welcomed = True
+            self.bundle = command.welcome.bundle
+            self._version = command.welcome.version
             self._stream.set_heartbeat(command.welcome.heartbeat)
             task = asyncio.create_task(self._get_ready(command.welcome, self._stream))
             self._getting_ready.add(task)
             task.add_done_callback(self._getting_ready.discard)
+        elif kind == "stand_in":
+            self._start_stand_in(command.stand_in)
+        elif kind == "start_again":
+            self.is_outdated = True
+            self.stop()
         elif kind == "dismiss":
             self.stop(BrokerError(command.dismiss) if command.dismiss else None)
         else:
             failure = pb.Failure(kind=Kind.LOST, reason="its worker no longer has it.")
             self._report(pb.Report(slot=slot, failure=failure))
+
+    def _start_stand_in(self, version: str) -> None:
+        assert self._assignment.start_stand_in
+        with logging_failure("starting a stand-in"):
+            self._assignment.start_stand_in(self.bundle, version)
 
     def _release(self, slot: int) -> None:
         del self._players[slot], self._playing[slot]
@@ -236,7 +267,7 @@ class Worker:
                 raise BrokerError(f'the source of bundle "{welcome.bundle}" has changed. Start the worker again.')
             self._spec = spec
             async with asyncio.timeout(welcome.open_timeout), self._opening:
-                self._opened = self._opened or await self._open(spec)
+                self._opened = self._opened or await self._open(spec, welcome)
         except BaseException as error:
             end_if_fork(error)
             if self._ended.done():
@@ -254,8 +285,12 @@ class Worker:
                 self.leave()
             self._report(report, report.ByteSize())
 
-    async def _open(self, spec: SourceSpec) -> _Opened:
-        spec = replace(spec, source=self._assignment.source or spec.source)
+    async def _open(self, spec: SourceSpec, welcome: pb.Welcome) -> _Opened:
+        me = self._assignment
+        spec = replace(spec, source=me.source or spec.source)
+        place = self._scratch.absolute() / f"snapshot-{me.id}"
+        found = version_files.find_here(spec, welcome, place, shares_state=me.shares_state)
+        spec = found or await version_files.fetch(spec, welcome, place, me.broker, me.credentials)
         digest = spec.digest()
         sys.path[:] = map(os.path.abspath, sys.path)  # the source may change the working directory, and import later
         source = spec.load(self._scratch)

@@ -73,7 +73,7 @@ async def test_every_command_runs_beside_services_of_our_names_with_only_the_bro
     assert json.loads(status)["bundles"][0]["name"] == "main"
     assert json.loads(episodes)["reward"] == 2
     assert warm.startswith("warming 4 episodes")
-    assert reload == "reloaded\n"
+    assert reload == "reloaded: nothing has changed\n"
     assert "draining" in await output_of("episode-broker", "drain")
     assert await broker.ended() == 0
 

@@ -48,7 +48,10 @@ def test_an_episode_that_its_source_turned_away_is_taken_back_as_queued():
 
 @pytest.mark.parametrize(
     ("change", "kind", "reason"),
-    [({"reward": "other"}, Kind.LOST, "another version"), ({"idle_timeout": 1}, Kind.EXPIRED, "ended long ago")],
+    [
+        ({"reward": "other"}, Kind.LOST, "without the files of its version"),
+        ({"idle_timeout": 1}, Kind.EXPIRED, "ended long ago"),
+    ],
 )
 def test_an_episode_that_cannot_be_taken_back_is_masked_and_torn_down(change, kind, reason):
     world = ready_world(replay=True, queue_timeout=1)
@@ -56,8 +59,9 @@ def test_an_episode_that_cannot_be_taken_back_is_masked_and_torn_down(change, ki
     world.step(rollout)
     world.pass_time(3)
     world.tables["main"] = world.tables["main"].model_copy(update=change)
+    world.recorded["main"] = [world.version()]
     world.restart_broker()
     world.play(rollout)
     assert rollout.masked == kind
     assert reason in rollout.verdict.failure.reason
-    assert not world.workers[0].deployments
+    assert not any(worker.deployments for worker in world.workers)

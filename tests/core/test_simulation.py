@@ -1,9 +1,9 @@
 """Random histories of the whole broker: the pool and the plays, among model trainers, workers and a journal.
 
 Rules bring the faults. Between them the world moves by single frames, commits and finished calls, in a random order.
-The models assert as they go that a call runs at most once, that an unmasked reward is the true one, that no request is
-answered twice, and that no verdict leaves before it is in the journal. At the end, every request has been answered and
-every deploy torn down.
+The models assert as they go that a call runs at most once, that an unmasked reward is the true one for the version that
+it names, that no request is answered twice, and that no verdict leaves before it is in the journal. At the end, every
+request has been answered, every deploy torn down, and every earlier version is gone.
 """
 
 import random
@@ -46,7 +46,7 @@ class Histories(RuleBasedStateMachine):
         seed=picks,
     )
     def start(self, seed, max_held, **options):
-        self.world = World(**options, **TIMEOUTS)
+        self.world = World(workers=0, **options, **TIMEOUTS)
         self.chance = random.Random(seed)
         self.capacity = options["capacity"]
         self.replay = options["replay"]
@@ -55,7 +55,7 @@ class Histories(RuleBasedStateMachine):
         self.excuses = set()
         """The kinds of mask that the faults so far can explain."""
         for _ in range(2):
-            self.world.add_worker()
+            self.world.add_worker(follows=True)
             self.world.add_facade(max_held)
         self.seed(0, [1, 1, 2], GYM, 3)
 
@@ -136,7 +136,7 @@ class Histories(RuleBasedStateMachine):
         if worker := choose(self.world.workers, pick):
             (self.world.kill_worker if seen else self.world.end)(worker)
             self.excuses.add(Kind.LOST)
-        self.world.add_worker()
+        self.world.add_worker(follows=True)
 
     @rule(pick=picks)
     def replace_a_facade(self, pick):
@@ -154,6 +154,19 @@ class Histories(RuleBasedStateMachine):
         self.world.journal.commit(written)
         self.world.restart_broker()
         self.excuses.add(Kind.UNCERTAIN_CALL)  # a stale resend finds that its output went with the last run
+
+    @rule(edition=st.integers(0, 2), refused=st.booleans())
+    def reload(self, edition, refused):
+        world = self.world
+        if world.version(edition=edition) == world.core.bundles["main"].version:
+            return
+        trial = world.try_out(edition)
+        world.pass_time(0.05)
+        self.the_world_moves_on()
+        if refused:
+            world.event(world.core.reject, [trial])
+        else:
+            world.reload(edition)
 
     @rule(seconds=st.sampled_from([0.3, 0.3, 2, 35, 110, 310, 1000]))
     def time_passes(self, seconds):
@@ -181,7 +194,7 @@ class Histories(RuleBasedStateMachine):
         world = getattr(self, "world", None)
         if world is None or sys.exception():
             return
-        world.add_worker()
+        world.add_worker(follows=True)
         for _ in range(1000):
             world.settle()
             world.step(*(each for each in self.unfinished() if not each.request))
@@ -193,6 +206,8 @@ class Histories(RuleBasedStateMachine):
         assert not world.core.pool.held, "a deploy was not torn down"
         assert not any(worker.deployments for worker in world.workers), "a deploy was not torn down"
         assert not world.core.open_episodes
+        world.pass_time(0)
+        assert len(world.core.versions) == 1, "an earlier version was kept"
 
 
 def test_no_history_breaks_a_rule():

@@ -34,7 +34,8 @@ async def test_reloading_under_load_loses_no_rollout(stack, session, configured)
     for capacity, count, weight, other in [(16, 2, 3, "new"), (2, 1, 1, "newer"), (8, 3, 2, "newest")]:
         main = bundle("main", f"capacity = {capacity}\nworkers = {count}")
         config.write_text(f"{main}{bundle(other)}[jobs.train]\nweight = {weight}\n")
-        assert await stack.run("episode-broker", "reload", f"--broker={broker.address}") == (0, "reloaded\n")
+        code, output = await stack.run("episode-broker", "reload", f"--broker={broker.address}")
+        assert (code, f'bundle "{other}": added' in output, f"-> {capacity}" in output) == (0, True, True), output
 
         async def is_in_force(expected=(["main", other], capacity, weight, count + 1)):
             now = await status(broker)
@@ -71,7 +72,7 @@ async def test_a_bad_config_is_refused_and_the_old_one_stays(stack, configured):
         ("capacity = ", "not valid TOML"),
         (bundle("main", "capacity = 0"), "bundles.main.capacity is 0"),
         ("worker-timeout = 5\n" + bundle("main"), "worker-timeout cannot change without a restart"),
-        (bundle("main", 'reward = "other"'), "Serve it under a new name"),
+        ('[bundles.main]\nsource = "python:tests.counting:TASKS"', "is not a source"),
         (bundle("main") + '[bundles.new]\nsource = "python:tests.counting:TASKS"', "is not a source"),
     ]:
         config.write_text(text)

@@ -7,11 +7,12 @@ So a replica that refuses a connection loses every episode that it had, even if 
 import asyncio
 import re
 
-from broker.episodes import BrokerError, Catalog, EpisodeFailed, Kind, Task
+from broker.episodes import Catalog, EpisodeFailed, Kind, Task
 from broker.sources.gym.episode import GymEpisode
 from broker.sources.gym.replica import Replica
 from broker.sources.protocol import Episode, Source, SourceFull
 from broker.sources.rows import Row
+from broker.sources.spec import ServerDown
 from broker.sources.upstream import CONNECT_SECONDS
 
 WATCH_SECONDS = 1  # a Gym server takes several times as long to start
@@ -26,7 +27,7 @@ class GymSource(Source):
         try:
             problems = await asyncio.gather(*map(_probe, self._replicas))
             if all(problems):
-                raise BrokerError(f"no Gym server answers: {' '.join(problems)} Start one, or fix the address.")
+                raise ServerDown(f"no Gym server answers: {' '.join(problems)} Start one, or fix the address.")
         except BaseException:
             await self.close()
             raise

@@ -19,6 +19,7 @@ from broker.sources.openenv.plain import COMBINERS, NoTools, PlainEpisode
 from broker.sources.protocol import Episode, Source, SourceFull
 from broker.sources.reward import Reward
 from broker.sources.rows import Row
+from broker.sources.spec import ServerDown
 from broker.sources.upstream import Upstream
 from broker.values import as_name
 
@@ -39,7 +40,7 @@ class OpenEnvSource(Source):
         try:
             return await self._read_catalog()
         except EpisodeFailed as failed:
-            raise BrokerError(
+            raise ServerDown(
                 f"no OpenEnv server answers: {failed.failure.reason} Start one, or fix the address. "
                 "A Gym resources server is written gym+http://HOST:PORT."
             ) from failed

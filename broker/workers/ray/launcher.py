@@ -60,7 +60,7 @@ class RayLauncher:
         self._room = math.inf
         """Workers that would fit on the nodes that the cluster had at start-up."""
         self._exited_at = 0.0
-        self._launched_at = time.monotonic()
+        self._had_room_at = time.monotonic()
         self._first_ready_at = math.inf
         self._first_hiccup_at = math.inf
         self._create_after = 0.0
@@ -93,7 +93,7 @@ class RayLauncher:
             await asyncio.sleep(POLL_INTERVAL)
 
     async def _serve(self, driver: DriverLink) -> None:
-        driver.order(Connect(self._options.ray, self._worker_set.table.spec))
+        driver.order(Connect(self._options.ray, self._worker_set.version.spec))
         try:
             news = await asyncio.wait_for(driver.news(), _CONNECT_TIMEOUT)
         except TimeoutError:
@@ -133,9 +133,11 @@ class RayLauncher:
     def _put_to_work(self, driver: DriverLink, worker_id: str, node: str) -> None:
         worker_set = self._worker_set
         self._actors[worker_id].placed = True
+        self._had_room_at = time.monotonic()
         worker_set.expect(worker_id, DIAL_TIMEOUT)
         slots = worker_set.table.ray_slots
         assignment = replace(self._template, id=worker_id, bundle=worker_set.name, slots=slots, host=node)
+        assignment = replace(assignment, version=worker_set.version.name)
         logs = LogOptions(log_level=self._options.log_level, log_json=self._options.log_json)
         driver.order(RunWorker(assignment, logs, self._options.drain_timeout))
 
@@ -213,7 +215,7 @@ class RayLauncher:
         table = self._worker_set.table
         ready = sum(map(self._is_ready, self._actors))
         placed = sum(actor.placed for actor in self._actors.values())
-        if not placed and now - self._launched_at > table.deploy_timeout:
+        if not placed and now - self._had_room_at > table.deploy_timeout:
             raise self._no_room(f"Ray found no room for a worker within deploy-timeout, {table.deploy_timeout:g} s")
         if not ready or ready < placed:
             return False

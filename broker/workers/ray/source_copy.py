@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from broker.episodes import MIB
-from broker.sources.spec import SourceKind, SourceSpec, files_in
+from broker.sources.spec import INCIDENTAL, SourceKind, SourceSpec, files_in
 
 MAX_BYTES = 256 * MIB
 _TOP = "copy.d"
@@ -56,7 +56,8 @@ class SourceCopy:
 
 def _links_to_a_folder(top: Path) -> bool:
     """What is behind such a link is not in the digest, so it can be neither copied nor left out."""
-    return any(p.is_symlink() and p.is_dir() and ".venv" not in p.relative_to(top).parts for p in top.rglob("*"))
+    links = (path for path in top.rglob("*") if path.is_symlink() and path.is_dir())
+    return any(INCIDENTAL.isdisjoint(link.relative_to(top).parts) for link in links)
 
 
 def _top_of_package(spec: SourceSpec) -> Path | None:

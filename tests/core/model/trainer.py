@@ -120,7 +120,8 @@ class Rollout:
         else:
             self.verdict = reply.verdict if reply.HasField("verdict") else pb.Verdict(failure=reply.failure)
             if not self.masked:
-                assert self.verdict.reward == reward_for(self.index, self.transcript), "a reward is wrong"
+                edition = self.world.editions[self.verdict.version]
+                assert self.verdict.reward == reward_for(self.index, self.transcript, edition), "a reward is wrong"
 
     @property
     def masked(self):

@@ -10,16 +10,17 @@ TASKS = 4
 TOOLS = codec.encode_tools([Tool("add")])
 
 
-def reward_for(index, amounts):
+def reward_for(index, amounts, edition=0):
     total = 0
     for amount in amounts:
         total = total * 3 + amount
-    return total + index / 10
+    return total + index / 10 + 1000 * edition
 
 
 @dataclass
 class Deployment:
     index: int
+    edition: int
     doing: pb.Command | None
     started: bool = False
     steps: list = field(default_factory=list)
@@ -28,14 +29,18 @@ class Deployment:
 
     @property
     def reward(self):
-        return reward_for(self.index, [int(step.call.arguments) for step in self.steps])
+        return reward_for(self.index, [int(step.call.arguments) for step in self.steps], self.edition)
 
 
 class Worker:
-    def __init__(self, world, name, bundle):
+    def __init__(self, world, name, bundle, version="", follows=False, stands_in_for=0):
         self.world = world
         self.name = name
         self.bundle = bundle
+        self.version = version
+        self.follows = follows
+        self.stands_in_for = stands_in_for
+        self.pid = next(world.numbers)
         self.deployments = {}
         self.busy = {}
         """The slots that have something to finish, in order."""
@@ -47,7 +52,10 @@ class Worker:
         self.wire = self.world.dial(self)
         self.ready = False
         self.reported = []
-        self.wire.up.append(pb.Report(join=pb.Join(worker=self.name, bundle=self.bundle, held=self.deployments)))
+        role = {"version": self.version, "follows": self.follows, "stands_in_for": self.stands_in_for, "pid": self.pid}
+        self.wire.up.append(
+            pb.Report(join=pb.Join(worker=self.name, bundle=self.bundle, held=self.deployments, **role))
+        )
 
     def report(self, report):
         if self.wire and self.ready:
@@ -61,10 +69,18 @@ class Worker:
             self._get_ready(command.welcome)
         elif kind == "dismiss":
             self.world.end(self)
+        elif kind == "stand_in":
+            if not any(
+                (each.stands_in_for, each.version) == (self.pid, command.stand_in) for each in self.world.workers
+            ):
+                self.world.add_worker(self.bundle, version=command.stand_in, stands_in_for=self.pid)
+        elif kind == "start_again":
+            self.world.end(self)
+            self.world.add_worker(self.bundle, follows=True).pid = self.pid
         elif deployment:
             self._take(deployment, command, kind)
         elif kind == "start":
-            self.deployments[command.slot] = Deployment(command.start.index, command)
+            self.deployments[command.slot] = Deployment(command.start.index, self.world.editions[self.version], command)
             self.busy[command.slot] = None
             self.world.deploys += 1
         elif kind == "close":
@@ -102,8 +118,11 @@ class Worker:
             self.deployments.pop(slot, None)
             self.busy.pop(slot, None)
         self.ready = True
+        self.version = self.version or welcome.version
         tasks = [pb.Task(split="all", index=index) for index in range(TASKS)]
-        self.wire.up.append(pb.Report(ready=pb.Ready(catalog=pb.Catalog(tasks=tasks, components=self.world.declared))))
+        catalog = pb.Catalog(tasks=tasks, components=self.world.declared)
+        digest = f"edition {self.world.editions[self.version]}"
+        self.wire.up.append(pb.Report(ready=pb.Ready(digest=digest, catalog=catalog)))
 
     def _take(self, deployment, command, kind):
         if kind == "close":

@@ -8,6 +8,7 @@ from broker.core.client_stream import ClientStream
 from broker.core.core import Core
 from broker.core.recovery import LastRun
 from broker.settings import BundleTable
+from broker.sources.version import Version
 from tests.core.model.trainer import Facade, Rollout
 from tests.core.model.wire import END, Journal, Wire, copy
 from tests.core.model.worker import Worker
@@ -21,6 +22,10 @@ class World:
     def __init__(self, *, bundles=("main",), components=(), declared=(), **settings):
         """Verdicts have the first of `components`, and the workers' catalog names those `declared`."""
         self.tables = {name: BundleTable(source="python:model:Model", **settings) for name in bundles}
+        self.editions = {}
+        """By version: how many edits came before it. It shows in every reward."""
+        self.recorded = {name: [self.version(name)] for name in bundles}
+        """Each bundle's versions, as the state folder has them."""
         self.components = components
         self.declared = declared
         self.now = 1000.0
@@ -38,8 +43,8 @@ class World:
 
     # Processes
 
-    def add_worker(self, bundle="main"):
-        self.workers.append(Worker(self, f"worker-{next(self.numbers)}", bundle))
+    def add_worker(self, bundle="main", **join):
+        self.workers.append(Worker(self, f"worker-{next(self.numbers)}", bundle, **join))
         return self.workers[-1]
 
     def add_facade(self, max_held=0):
@@ -67,7 +72,8 @@ class World:
     def kill_worker(self, worker):
         """As the broker's own, whose launcher sees it end."""
         self.end(worker)
-        self.event(self.core.worker_exited, self.core.workers[worker.bundle], worker.name, "was killed")
+        for version in self.core.versions_of(worker.bundle):
+            self.event(self.core.worker_exited, version, worker.name, "was killed")
 
     def restart_broker(self):
         for peer in (*self.workers, *self.facades):
@@ -78,8 +84,27 @@ class World:
     def _start_broker(self, open_episodes):
         self.core = Core(self.journal, WORKER_TIMEOUT, epoch=next(self.numbers) << 32)
         for name, table in self.tables.items():
-            self.core.add_bundle(name, table, "")
+            for version in self.recorded[name]:
+                self.core.promote(self.core.add_version(name, table, version))
         self.event(self.core.recover, LastRun(open_episodes, 0, self.now))
+
+    # Versions
+
+    def version(self, bundle="main", edition=0):
+        version = Version(self.tables[bundle].spec, f"edition {edition}")
+        self.editions[version.name] = edition
+        return version
+
+    def try_out(self, edition, bundle="main"):
+        return self.core.add_version(bundle, self.tables[bundle], self.version(bundle, edition))
+
+    def reload(self, edition, bundle="main"):
+        """Returns the new version's name."""
+        promoted = self.try_out(edition, bundle)
+        self.core.promote(promoted)
+        earlier = [each for each in self.core.versions_of(bundle) if each is not promoted]
+        self.recorded[bundle] = [each.served.version for each in (*earlier, promoted)]
+        return promoted.served.version_name
 
     # Moving on
 
