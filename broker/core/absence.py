@@ -1,7 +1,7 @@
 """Takes slots back from trainers that are not coming back for them, when others wait.
 
 1. A job is *gone* once no client of it has been connected for `job-timeout`. Its queued episodes leave the line, and
-   its slots go to whoever waits.
+   its slots go to whoever waits. After a restart, no job's queue is in line until a client of it has connected.
 2. An episode is *forgotten* once it has been silent for `job-timeout`, and for four times as long as nine in ten of
    its job's latest turns. That is what a trainer leaves behind when it restarts under the same name. While others
    wait, such an episode leaves the line. It gives up a slot only if replay can rebuild it.
@@ -14,6 +14,7 @@ import functools
 import logging
 from collections.abc import Callable
 
+from broker.core.client_stream import ClientStream
 from broker.core.loop import EffectLoop
 from broker.episodes import Failure, Kind
 from broker.play.play import Play
@@ -34,6 +35,17 @@ class Absences:
         self._unchecked = 0.0
         self._away: dict[str, float] = {}
         """Seconds for which each job has had no client. Counted, so that our own pause is not held against one."""
+        self._restored: dict[str, list[PooledEpisode]] = {}
+        """The queue that the last run left, of each job that has had no client since."""
+
+    def note_restart(self) -> None:
+        for bundle in self._pool.bundles:
+            for pooled in bundle.waiting.since:
+                self._restored.setdefault(pooled.job, []).append(pooled)
+
+    def note_client(self, stream: ClientStream) -> None:
+        for job in stream.vouches_for(set(self._restored)):
+            self._pool.resume(self._restored.pop(job), self._loop.now)
 
     def tick(self, elapsed: float, timeout: float) -> None:
         self._unchecked += elapsed
@@ -43,6 +55,7 @@ class Absences:
         self._unchecked = 0.0
         is_wanted = functools.cache(self._pool.is_wanted)  # once a tick for each job, however many episodes it has
         for job in gone:
+            self._restored.pop(job, None)
             for bundle in self._pool.bundles:
                 self._empty_line(bundle, job)
         leaving: dict[PooledEpisode, Failure] = {}
@@ -58,6 +71,7 @@ class Absences:
         away = set(jobs)
         for stream in self._loop.clients.values():
             away -= stream.vouches_for(jobs)
+        self._restored = {job: queue for job, queue in self._restored.items() if job in jobs}
         before = self._away
         self._away = {job: before.get(job, -elapsed) + elapsed for job in away}
         gone = {job for job, seconds in self._away.items() if seconds >= timeout}

@@ -2,6 +2,7 @@
 
 import re
 
+from broker.core.absence import Absences
 from broker.core.bundles import Bundles, Served
 from broker.core.client_stream import ClientStream
 from broker.core.loop import EffectLoop, OpenEpisode
@@ -32,10 +33,11 @@ _NO_ROOM_TO_WAIT = Failure(
 
 
 class Clients:
-    def __init__(self, loop: EffectLoop, bundles: Bundles) -> None:
+    def __init__(self, loop: EffectLoop, bundles: Bundles, absences: Absences) -> None:
         self.draining = False
         self._loop = loop
         self._bundles = bundles
+        self._absences = absences
 
     def drain(self) -> None:
         """Masks every seed from now on."""
@@ -82,6 +84,7 @@ class Clients:
                 self.hang_up(earlier)
             stream.greet(hello)
             self._loop.connect_client(stream)
+            self._absences.note_client(stream)
             stream.port.send(_done(frame))
 
     # Requests of an episode

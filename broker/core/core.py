@@ -35,8 +35,8 @@ class Core:
         self._journal = journal
         self._worker_timeout = worker_timeout
         self._loop = EffectLoop(self.pool, journal)
-        self._clients = Clients(self._loop, self.bundles)
         self._absences = Absences(self._loop)
+        self._clients = Clients(self._loop, self.bundles, self._absences)
         self._joined: dict[WorkerPort, tuple[BundleWorkers, Member]] = {}
 
     @property
@@ -90,6 +90,7 @@ class Core:
     def recover(self, last_run: LastRun, now: float) -> None:
         with self._loop.event(now):
             recover(self._loop, self.workers, last_run)
+        self._absences.note_restart()
 
     # Clients
 

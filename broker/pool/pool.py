@@ -8,7 +8,7 @@
 3. An episode ends exactly once: by `end`, or by a `Mask` effect.
 4. A seed is answered at once while fewer than `max_queue` answered episodes wait, and is held back otherwise.
 5. A queued episode whose caller has gone, or has long been silent, is set aside. It keeps its place for when the
-   caller comes back, and is not deployed meanwhile. So is one that an earlier run left queued.
+   caller comes back, and is not deployed meanwhile. One that an earlier run left queued starts so.
 6. Warm episodes take only slots that nobody wants, are claimed once, and give way to demand.
 7. A retry ends the episodes of its earlier attempts, and takes their place in the queue. A seed of an attempt that has
    been retried takes no slot.
@@ -165,6 +165,13 @@ class Pool:
         self._end_turn(episode, now)
         if self._ledger.line_up(episode):
             self.settle(now)
+
+    def resume(self, episodes: Iterable[PooledEpisode], now: float) -> None:
+        """Puts restored episodes in line together, so that they are served in their old order."""
+        for episode in episodes:
+            if self._ledger.line_up(episode):
+                episode.bundle.idle.start(episode, now)
+        self.settle(now)
 
     def set_aside(self, episode: PooledEpisode) -> None:
         self._ledger.set_aside(episode)
