@@ -27,6 +27,7 @@ from broker.client.episode import TooManyHeld
 from broker.episodes import MAX_ARGUMENT_BYTES, MAX_BODY_BYTES, Failure, Kind
 from gym_facade import openapi
 from gym_facade.bodies import BadRequest, dumps
+from gym_facade.bundle_choice import BundleChoice
 from gym_facade.connection import connection_of, unheard_reply
 from gym_facade.cookie import Cookie
 from gym_facade.descriptors import Descriptors
@@ -34,6 +35,7 @@ from gym_facade.disconnects import serve_until_disconnect
 from gym_facade.metrics import Metrics
 from gym_facade.options import FacadeOptions
 from gym_facade.posts import Post, read_body, read_head, reply
+from gym_facade.readiness import Readiness
 from gym_facade.routes import Routes
 
 _ROLLOUT_PREFIX = re.compile(r"/ng-rollout/[A-Za-z0-9][A-Za-z0-9._-]*(?:/training-token-capture)?(?=/)")
@@ -70,9 +72,13 @@ class PostRoute(APIRoute):
 
 class Facade(FastAPI):
     def __init__(
-        self, options: FacadeOptions, credentials: Credentials, descriptors: Descriptors | None = None
+        self,
+        options: FacadeOptions,
+        credentials: Credentials,
+        descriptors: Descriptors | None = None,
+        choice: BundleChoice | None = None,
     ) -> None:
-        """Without `descriptors`, running out of them is left to the server."""
+        """Without `descriptors`, running out of them is left to the server. `choice` is shared between processes."""
         super().__init__(
             title="gym-facade",
             version=version("episode-broker"),
@@ -98,7 +104,9 @@ class Facade(FastAPI):
         self._is_running = False
         self._has_hung_up = False
 
-        routes = Routes(self._client, options, self._metrics)
+        choice = choice or BundleChoice(options.bundle)
+        self._readiness = Readiness(self._client, choice)
+        routes = Routes(self._client, options, choice, self._metrics)
         self._add_post("/seed_session", routes.seed_session, MAX_BODY_BYTES, openapi.SEED_SESSION)
         self._add_post("/verify", routes.verify, MAX_BODY_BYTES, openapi.VERIFY)
         self._add_post("/close_session", routes.close_session, MAX_BODY_BYTES, openapi.CLOSE_SESSION)
@@ -129,12 +137,14 @@ class Facade(FastAPI):
 
     @contextlib.asynccontextmanager
     async def _linked(self) -> AsyncIterator[None]:
-        async with self._client:
+        async with self._client, asyncio.TaskGroup() as group:
+            choosing = group.create_task(self._readiness.until_chosen())
             self._is_running = True
             try:
                 yield
             finally:
                 self._is_running = False
+                choosing.cancel()
 
     def _add_post(self, path: str, route: Route, body_limit: int, operation: dict[str, Any]) -> None:
         answered = self._metrics.requests[route.__name__]
@@ -210,13 +220,13 @@ class Facade(FastAPI):
             """200 while the facade runs."""
             return {"status": "ok"}
 
-        @self.get("/ready", operation_id="ready", responses={503: {"description": "It has no link to the broker."}})
+        @self.get("/ready", operation_id="ready", responses={503: {"description": "`status` says why not."}})
         async def ready(response: Response) -> dict[str, str]:
-            """200 while the facade is linked to the broker."""
-            if self._client.connected:
-                return {"status": "ok"}
-            response.status_code = 503
-            return {"status": f"no link to the broker at {self._options.broker}"}
+            """200 while a rollout can be played: the broker takes episodes, and the bundle has a ready worker."""
+            obstacle = await self._readiness.obstacle()
+            if obstacle:
+                response.status_code = 503
+            return {"status": obstacle or "ok"}
 
         @self.get("/reverify_mode", operation_id="reverify_mode")
         async def reverify_mode() -> str:

@@ -20,6 +20,7 @@ from gym_facade import marks, rows
 from gym_facade.aggregate import aggregate
 from gym_facade.attempts import read_attempt
 from gym_facade.bodies import BadRequest, Body, dumps, read_object
+from gym_facade.bundle_choice import BundleChoice
 from gym_facade.cookie import Cookie, Stage
 from gym_facade.echo import Echo, verdict_fields
 from gym_facade.metrics import Metrics
@@ -37,9 +38,10 @@ _BODILESS_STATUSES = (204, 304)
 
 
 class Routes:
-    def __init__(self, client: Client, options: FacadeOptions, metrics: Metrics) -> None:
+    def __init__(self, client: Client, options: FacadeOptions, choice: BundleChoice, metrics: Metrics) -> None:
         self._client = client
         self._options = options
+        self._choice = choice
         self._metrics = metrics
         self._names = RewardNames()
         self._unreachable = Failure(
@@ -62,7 +64,7 @@ class Routes:
         episode = self._client.episode(cookie.episode)
         try:
             components = await episode.seed(
-                self._options.bundle,
+                self._choice.name(),
                 self._options.job,
                 Task.named_by({"task_id": task_id} | row, body.json),
                 shown=self._tools_shown(row),
@@ -190,13 +192,14 @@ class Routes:
         episode = self._client.episode(stand_in)
         try:
             task = Task.named_by(row, dumps(row))
-            await episode.seed(self._options.bundle, self._options.job, task, shown=self._tools_shown(row), keyed=True)
+            await episode.seed(self._choice.name(), self._options.job, task, shown=self._tools_shown(row), keyed=True)
         except EpisodeFailed as failed:
             if failed.failure.kind != Kind.CLOSED:  # else an earlier verify has had it scored
                 return Verdict(failure=failed.failure)
         return await self._score(body, cookie._replace(episode=stand_in), post.head.resends)
 
     def _episode_named_by(self, fields: rows.Fields) -> str | None:
+        """By the bundle that was given, so that the id is the same before a choice and after."""
         return rows.typed_episode(fields, self._options.job, self._options.bundle)
 
     def _tools_shown(self, row: rows.Fields) -> list[str] | None:

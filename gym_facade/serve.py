@@ -22,12 +22,16 @@ from broker.console.options import is_loopback
 from broker.console.process import listen, prepare_to_serve
 from broker.episodes import BrokerError, choose_bundle
 from gym_facade.app import Facade
+from gym_facade.bundle_choice import BundleChoice
 from gym_facade.connection import KEEP_ALIVE, Connection
 from gym_facade.descriptors import our_descriptors
 from gym_facade.metrics import SHARED_FOLDER
 from gym_facade.options import FacadeOptions
+from gym_facade.readiness import bundles_in
 
 _BACKLOG = 65535
+_CHOICE = "bundle"
+"""Its name in the folder that the processes share."""
 _STOP_TIMEOUT = 2
 """Seconds. Requests still open after it are hung up on, and Gym sends them to the facade that takes our place."""
 
@@ -42,8 +46,8 @@ def serve(options: FacadeOptions) -> None:
             f"{options.host} is open to other hosts, and Gym's routes take no token. Use 127.0.0.1, or pass --insecure."
         )
     with listen(options.host, options.port, "--port") as socket, contextlib.ExitStack() as stack:
-        asyncio.run(_check_broker(options, credentials))
-        config = server_config(partial(_create_app, options, credentials), options.workers)
+        bundle = asyncio.run(_check_broker(options, credentials))
+        config = server_config(partial(_create_app, options, credentials, bundle), options.workers)
         print(f"listening on http://{options.host}:{socket.getsockname()[1]}", flush=True)
         if options.workers == 1:
             # uvicorn raises the signal again when it has stopped. As an exit, that lets our callers clean up.
@@ -75,12 +79,13 @@ def server_config(create_app: Callable[[], Facade], workers: int) -> uvicorn.Con
     )
 
 
-def _create_app(options: FacadeOptions, credentials: Credentials) -> Facade:
+def _create_app(options: FacadeOptions, credentials: Credentials, bundle: str) -> Facade:
     start_logging(options)  # again, for a process of its own
     has_siblings = options.workers > 1
     if has_siblings:
         os.makedirs(os.environ[SHARED_FOLDER], 0o700, exist_ok=True)  # one may have seen the parent die already
-    app = Facade(options, credentials, our_descriptors())
+    choice = BundleChoice(bundle, Path(os.environ[SHARED_FOLDER], _CHOICE) if has_siblings else None)
+    app = Facade(options, credentials, our_descriptors(), choice)
     if has_siblings:
         threading.Thread(target=_end_with_parent, daemon=True).start()
     prepare_to_serve()
@@ -94,15 +99,17 @@ def _end_with_parent() -> None:
         folder = Path(os.environ[SHARED_FOLDER])
         for path in folder.glob(f"*_{os.getpid()}.db"):
             path.unlink()
+        (folder / _CHOICE).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # the last one out removes it
             folder.rmdir()
         os.kill(os.getpid(), signal.SIGTERM)
 
 
-async def _check_broker(options: FacadeOptions, credentials: Credentials) -> None:
+async def _check_broker(options: FacadeOptions, credentials: Credentials) -> str:
+    """Returns the bundle to play, or "" if only a broker that is away can tell."""
     try:
         status = await Client(options.broker, credentials=credentials).status()
     except BrokerAbsent as absent:
         log.warning("%s Requests will wait for it for %g s.", absent, options.broker_timeout)
-    else:
-        choose_bundle(options.bundle, [bundle["name"] for bundle in status["bundles"]])
+        return options.bundle
+    return choose_bundle(options.bundle, bundles_in(status))

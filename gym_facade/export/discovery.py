@@ -1,20 +1,23 @@
 """Learns a bundle's tasks and tools from a broker: a shared one, or one that is started for the purpose."""
 
 import asyncio
+import contextlib
 from dataclasses import dataclass, replace
 
 from broker.client import BrokerAbsent, Client, private_broker
 from broker.console.text import printable
-from broker.episodes import Catalog
+from broker.episodes import BrokerError, Catalog
 from broker.sources.spec import SourceSpec
 from gym_facade.export import source
 from gym_facade.export.options import ExportOptions
 from gym_facade.export.toolsets import Toolsets, learn_toolsets
 from gym_facade.own_broker import serve_arguments
+from gym_facade.readiness import bundles_in, why_unplayable
 
 _JOB = "export"
 _OUTAGE_TIMEOUT = 2
 """Short, since a person waits to hear of a broken source."""
+_POLL_INTERVAL = 1.0
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,22 @@ def _from_private_broker(spec: SourceSpec, options: ExportOptions) -> Discovered
 async def _from_shared_broker(spec: SourceSpec, options: ExportOptions) -> Discovered:
     client = Client(options.broker, job=_JOB, credentials=options.credentials(), timeout=options.broker_timeout)
     status = await client.status()
-    bundle = source.served_as(spec, [bundle["name"] for bundle in status["bundles"]])
+    bundle = source.served_as(spec, list(bundles_in(status)))
+    await _until_tasks_are_known(client, bundle)
     return await _ask(client, bundle, options)
+
+
+async def _until_tasks_are_known(client: Client, bundle: str) -> None:
+    """Once they are, the plays wait in the broker's queue, which is what makes it launch a worker on Ray."""
+    told = ""
+    while obstacle := why_unplayable(await client.status(), bundle):
+        if obstacle != told:
+            print(printable(f"Waiting, since {obstacle.rstrip('.')}."), flush=True)
+            told = obstacle
+        with contextlib.suppress(BrokerError):
+            await client.describe(bundle)
+            return
+        await asyncio.sleep(_POLL_INTERVAL)
 
 
 async def _ask(client: Client, bundle: str, options: ExportOptions) -> Discovered:

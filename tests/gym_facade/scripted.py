@@ -20,6 +20,15 @@ NEVER = object()
 """An answer that does not come."""
 
 
+def status_of(name, *, health="ready", draining=False, **bundle):
+    """Of a broker with one bundle, and one worker."""
+    return {
+        "bundles": [{"name": name, "retiring": False, "failing": ""} | bundle],
+        "workers": [{"bundle": name, "health": health}],
+        "draining": draining,
+    }
+
+
 class ScriptedBroker(contextlib.nullcontext):
     """Stands where `Client` does. `answers[operation]` are used up in order, and an exception among them is raised."""
 
@@ -29,11 +38,16 @@ class ScriptedBroker(contextlib.nullcontext):
         super().__init__()
         self.answers = defaultdict(list)
         self.asked = []
+        self.statuses_given = 0
         self.waiting = asyncio.Event()
         self.withdrawn = asyncio.Event()
 
     def episode(self, episode_id):
         return _ScriptedEpisode(self, episode_id)
+
+    async def status(self):
+        self.statuses_given += 1
+        return status_of("main")
 
     def last(self, operation):
         return next(asked for asked in reversed(self.asked) if asked.operation == operation)
