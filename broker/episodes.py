@@ -7,12 +7,12 @@ environment's end the episode with a `Failure`, and a verdict with a failure is 
 import bisect
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from operator import attrgetter
 from typing import Any, Self
 
-from broker.values import as_name, as_whole_number, same_name
+from broker.values import as_name, as_whole_number, name_key, same_name
 
 DEFAULT_ADDRESS = "127.0.0.1:7400"
 DEFAULT_JOB = "default"
@@ -138,6 +138,8 @@ class Task:
     """The row as JSON. Only a source whose catalog sets `whole_rows` is given it."""
     lane: str = ""
     """Set only by the AgentEnv source, for `check`: `FAST_LANE`, or why the task takes the episode API."""
+    digest: str = ""
+    """Changes when the task's definition does. A source may give any text, and its worker makes the digest of that."""
 
     @classmethod
     def named_by(cls, row: Mapping[str, Any], whole: bytes = b"") -> Self:
@@ -146,8 +148,13 @@ class Task:
         index = as_whole_number(row.get("index"))
         if not split or index is None:
             return cls("", 0, row=whole)
-        task_id = as_name(row.get("task_id"))
-        return cls(split, index, str(row["task_id"]) if task_id is None else task_id, row=whole)
+        return cls(split, index, _name_in(row, "task_id"), row=whole, digest=_name_in(row, "task_digest"))
+
+
+def _name_in(row: Mapping[str, Any], key: str) -> str:
+    """A value that is no name must match no task, where an empty one would match any."""
+    name = as_name(row.get(key))
+    return str(row[key]) if name is None else name
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,7 +172,7 @@ class Catalog:
     components: Sequence[str] = ()
     """The names in its verdicts' `components`, so that even the first masked episode can list them."""
     originals: Mapping[tuple[str, int], Task] = field(default_factory=dict, repr=False, compare=False)
-    """Set by the worker, not by the source: by split and index, the source's own form of each task that it rewrote."""
+    """Set by the worker, not by the source: by split and index, the source's own form of each task."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -245,13 +252,19 @@ _INDEX = attrgetter("index")
 
 
 class TaskIndex:
-    """A catalog's tasks, found by what a row says of them."""
+    """A catalog's tasks, found by what a row says of them.
+
+    A row names its task by its id, within its split, and its index only says where to look first. A task that has left
+    the split is not looked for in another, which may be held out. An empty id or digest is not checked.
+    """
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self.splits: dict[str, list[Task]] = {}
         for task in sorted(catalog.tasks, key=_INDEX):
             self.splits.setdefault(task.split, []).append(task)
+        self._by_id: dict[str, dict[object, Task | None]] = {}
+        """For each split in which a row has missed its task. None stands for several tasks."""
 
     def split(self, name: str) -> list[Task]:
         if name in self.splits:
@@ -263,28 +276,56 @@ class TaskIndex:
         return alike[0]
 
     def find(self, wanted: Task) -> Task:
-        """The task that `wanted` names, in a worker as its source gave it. An empty `task_id` is not checked."""
+        """The task that `wanted` names, in a worker as its source gave it."""
         if self.catalog.whole_rows:
             return wanted
         if not wanted.split:
             raise EpisodeFailed(
                 Kind.BAD_ROW, "the row needs a split and an index. Write rows with `gym-facade export`."
             )
-        task = self._at(wanted.split, wanted.index)
-        if wanted.task_id and not same_name(wanted.task_id, task.task_id):
+        task = self._locate(wanted)
+        if wanted.digest and not task.digest:
+            # The catalog came from a worker that knows no digests, so the check is left to the one that plays.
+            return replace(task, digest=wanted.digest)
+        if wanted.digest and wanted.digest != task.digest:
+            name = f'"{task.task_id}"' if task.task_id else f"{task.split}[{task.index}]"
             raise EpisodeFailed(
-                Kind.BAD_ROW,
-                f'the row has task_id "{wanted.task_id}", but {task.split}[{task.index}] is "{task.task_id}". '
-                "Export the rows again.",
+                Kind.BAD_ROW, f"task {name} has changed since the row was exported. Export the rows again."
             )
         return self.catalog.originals.get((task.split, task.index), task)
 
-    def _at(self, split: str, index: int) -> Task:
-        tasks = self.split(split)
-        place = bisect.bisect_left(tasks, index, key=_INDEX)
-        if place < len(tasks) and tasks[place].index == index:
-            return tasks[place]
-        first = tasks[0].index
-        last = tasks[-1].index
-        gaps = ", with gaps" if last - first >= len(tasks) else ""
-        raise EpisodeFailed(Kind.BAD_ROW, f'split "{split}" has no index {index}. It has {first} to {last}{gaps}.')
+    def _locate(self, wanted: Task) -> Task:
+        tasks = self.split(wanted.split)
+        place = bisect.bisect_left(tasks, wanted.index, key=_INDEX)
+        if place < len(tasks) and tasks[place].index == wanted.index:
+            task = tasks[place]
+            if not wanted.task_id or same_name(wanted.task_id, task.task_id):
+                return task
+            miss = f'the row has task_id "{wanted.task_id}", but {task.split}[{task.index}] is "{task.task_id}"'
+        else:
+            miss = f'split "{wanted.split}" has no index {wanted.index}. It has {_span(tasks)}'
+        if not wanted.task_id:
+            raise EpisodeFailed(Kind.BAD_ROW, f"{miss}.")
+
+        by_id = self._ids_of(tasks)
+        key = name_key(wanted.task_id)
+        if moved := by_id.get(key):
+            return moved
+        how_many = "Several tasks of the split have" if key in by_id else "No task of the split has"
+        raise EpisodeFailed(Kind.BAD_ROW, f'{miss}. {how_many} the id "{wanted.task_id}". Export the rows again.')
+
+    def _ids_of(self, tasks: list[Task]) -> dict[object, Task | None]:
+        split = tasks[0].split
+        if split not in self._by_id:
+            by_id = self._by_id[split] = {}
+            for task in tasks:
+                key = name_key(task.task_id)
+                by_id[key] = None if key in by_id else task
+        return self._by_id[split]
+
+
+def _span(tasks: list[Task]) -> str:
+    first = tasks[0].index
+    last = tasks[-1].index
+    gaps = ", with gaps" if last - first >= len(tasks) else ""
+    return f"{first} to {last}{gaps}"

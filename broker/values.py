@@ -73,6 +73,11 @@ def same_name(written: str, original: str) -> bool:
     return float(written) == float(original)
 
 
+def name_key(name: str) -> str | Decimal:
+    """For a table of names, in which "7" finds "007". A number that a data frame has rounded finds nothing."""
+    return Decimal(name) if _NUMBER.fullmatch(name) else name
+
+
 def as_whole_number(value: object) -> int | None:
     """3 for 3, 3.0 or "3", and None for what is no whole number of at most `MAX_DIGITS` digits."""
     value = native(value)

@@ -69,7 +69,8 @@ _ROW_FIELDS = {
     PARAMS: _field("object", "The model's request. Its `tools` must include all that the episode offers."),
     "split": _field("string", "The task's split. A Gym server as the source has none, and is given the whole row."),
     "index": _field("integer", "The task's place in its split, from 0."),
-    "task_id": _field("string", "If given, it must be that task's."),
+    "task_id": _field("string", "If given, it names the task within the split, even if its index has moved."),
+    "task_digest": _field("string", "If given, the rollout is masked once the task's definition has changed."),
 }
 _RETRY_FIELDS = {
     "_ng_group_id": _field("string", "The group of rollouts that share a prompt. It is the same on every try."),

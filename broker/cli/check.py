@@ -4,13 +4,14 @@ import argparse
 import asyncio
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import orjson
 import uvloop
 
 from broker.cli.failed_closes import watch_for_failed_closes
-from broker.cli.rows import read_rows
+from broker.cli.rows import read_rows, task_of
 from broker.cli.served_source import ServedSource
 from broker.client import private_broker
 from broker.console.options import Count, File, Seconds, option, read_options
@@ -54,10 +55,16 @@ def _trial_in_a_worker(runner: asyncio.Runner, source: str, task: Task, options:
     try:
         with private_broker(f"{_BUNDLE}={source}", *_flags_to_serve(options)) as address:
             opening = time.perf_counter() - began
-            served = ServedSource(address)
-            report = runner.run(
-                trial(served, split=task.split, index=task.index, row=task.row, timeout=options.timeout)
+            playing = trial(
+                ServedSource(address),
+                split=task.split,
+                index=task.index,
+                task_id=task.task_id,
+                digest=task.digest,
+                row=task.row,
+                timeout=options.timeout,
             )
+            report = runner.run(playing)
     except BrokerError as error:
         raise BrokerError(str(error).removeprefix(f'bundle "{_BUNDLE}": ')) from None
     report.timings["open"] = [opening]
@@ -82,4 +89,4 @@ def _task_in(path: Path, index: int) -> Task:
     rows = [row for _, row in read_rows(path)]
     if index >= len(rows):
         raise BrokerError(f"{path} has {len(rows)} rows. Give an --index below that.")
-    return Task.named_by(rows[index], orjson.dumps(rows[index]))
+    return replace(task_of(rows[index]), row=orjson.dumps(rows[index]))

@@ -29,11 +29,15 @@ def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             yield f"{path}:{number}", row
 
 
+def task_of(row: dict[str, Any]) -> Task:
+    typed = row.get("task_input")
+    data = typed.get("task_data") if isinstance(typed, dict) else row
+    return Task.named_by(data if isinstance(data, dict) else {})
+
+
 def read_tasks(path: Path) -> Iterator[Task]:
     for where, row in read_rows(path):
-        typed = row.get("task_input")
-        data = typed.get("task_data") if isinstance(typed, dict) else row
-        task = Task.named_by(data if isinstance(data, dict) else {})
+        task = task_of(row)
         if not task.split:
             raise BrokerError(
                 f'{where} needs a "split" and a whole-number "index". Write rows with `gym-facade export`.'

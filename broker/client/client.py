@@ -69,7 +69,14 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def play(
-        self, bundle: str = "", split: str = "", index: int = 0, *, task_id: str = "", row: bytes = b""
+        self,
+        bundle: str = "",
+        split: str = "",
+        index: int = 0,
+        *,
+        task_id: str = "",
+        task_digest: str = "",
+        row: bytes = b"",
     ) -> AsyncIterator[Episode]:
         """Seeds an episode, and closes it at the end of the block unless it was verified.
 
@@ -79,7 +86,7 @@ class Client:
         episode = self.episode(new_episode_id())
         try:
             try:
-                await episode.seed(bundle, self.job, Task(split, index, task_id, row=row))
+                await episode.seed(bundle, self.job, Task(split, index, task_id, row=row, digest=task_digest))
             except EpisodeFailed as failed:
                 episode.give_up(failed.failure)
             yield episode

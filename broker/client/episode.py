@@ -114,7 +114,12 @@ class Episode:
         attempt: Attempt | None = None,
     ) -> Sequence[str]:
         """Returns the names of the bundle's reward components, as far as the broker knows them."""
-        reference = pb.Task(split=codec.valid(task.split), index=task.index, task_id=codec.valid(task.task_id))
+        reference = pb.Task(
+            split=codec.valid(task.split),
+            index=task.index,
+            task_id=codec.valid(task.task_id),
+            digest=codec.valid(task.digest),
+        )
         seed = pb.Seed(
             bundle=bundle,
             job=job,

@@ -31,16 +31,19 @@ def encode_task(task: Task) -> pb.Task:
         turns=task.turns,
         row=task.row,
         lane=valid(task.lane),
+        digest=valid(task.digest),
     )
 
 
 def encode_reference(task: Task) -> pb.Task:
-    """Just enough to find the task again."""
-    return pb.Task(split=valid(task.split), index=task.index, task_id=valid(task.task_id), row=task.row)
+    """Just enough to find the task again, and to tell whether it has changed."""
+    return pb.Task(
+        split=valid(task.split), index=task.index, task_id=valid(task.task_id), row=task.row, digest=valid(task.digest)
+    )
 
 
 def decode_reference(task: pb.Task) -> Task:
-    return Task(task.split, task.index, task.task_id, row=task.row)
+    return Task(task.split, task.index, task.task_id, row=task.row, digest=task.digest)
 
 
 def decode_task(task: pb.Task) -> Task:
@@ -54,6 +57,7 @@ def decode_task(task: pb.Task) -> Task:
         turns=task.turns,
         row=task.row,
         lane=task.lane,
+        digest=task.digest,
     )
 
 

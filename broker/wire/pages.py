@@ -69,6 +69,7 @@ async def digest_of(catalog: Catalog) -> str:
     async for page in pages_of(catalog.tasks):
         for task in page:
             task.lane = ""  # workers agree on their tasks, whichever lane each can play them in
+            task.digest = ""  # a worker of the first release has none, and must agree with one that has
         digest.update(pb.Catalog(tasks=page).SerializeToString(deterministic=True))
     digest.update(encode_without_tasks(catalog).SerializeToString(deterministic=True))
     return digest.hexdigest()

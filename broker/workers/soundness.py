@@ -37,8 +37,7 @@ def sound_catalog(catalog: Catalog) -> Catalog:
         if key in tasks:
             raise BrokerError(f'two tasks of split "{task.split}" have the index {task.index}. Give each its own.')
         tasks[key] = task
-        if task is not given:
-            originals[key] = given
+        originals[key] = given
     if not (tasks or catalog.whole_rows):
         raise BrokerError("the source lists no tasks. Give its catalog some, or set whole_rows.")
     return Catalog(

@@ -1,6 +1,10 @@
-"""One of a source's tasks, with each field of the type that the wire and the rows need."""
+"""One of a source's tasks, with each field of the type that the wire and the rows need, and with its digest."""
+
+import contextlib
+import json
 
 from broker.episodes import MAX_ID_LENGTH, MAX_NAME_LENGTH, Task
+from broker.sources.digests import digest_of_definition
 from broker.values import MAX_DIGITS, as_name, as_whole_number, is_missing, native
 from broker.workers.prompts import read_prompts
 
@@ -9,11 +13,39 @@ _TURNS = range(2**32)
 
 
 def sound_task(task: Task) -> Task:
-    """The task itself if nothing needs changing. Raises `ValueError`, which names the field."""
+    """Raises `ValueError`, which names the field."""
     if not isinstance(task, Task):
         raise ValueError(f"it is {task!r:.100}. Give a broker.episodes.Task.")
-    if _is_plain(task):
-        return task
+    if not _is_plain(task):
+        task = _made_plain(task)
+    return Task(
+        split=task.split,
+        index=task.index,
+        task_id=task.task_id,
+        prompt=task.prompt,
+        system_prompt=task.system_prompt,
+        toolset=task.toolset,
+        turns=task.turns,
+        row=task.row,
+        lane=task.lane,
+        digest=digest_of_definition(task.digest or _definition(task)),
+    )
+
+
+def _definition(task: Task) -> list[object]:
+    """What the catalog says of a task, without its names and its place. Its tools are checked as it is played."""
+    prompts = [text.replace("\r\n", "\n") for text in (task.prompt, task.system_prompt)]
+    return [*prompts, task.turns, _data_in(task.row)]
+
+
+def _data_in(row: bytes) -> object:
+    if row:
+        with contextlib.suppress(ValueError):
+            return json.loads(row)
+    return row.hex()
+
+
+def _made_plain(task: Task) -> Task:
     split = _name("split", task.split, MAX_NAME_LENGTH)
     if not split:
         raise ValueError('split is empty. Name one, such as "train".')
@@ -31,6 +63,7 @@ def sound_task(task: Task) -> Task:
         turns=_turns(task.turns),
         row=task.row if isinstance(task.row, bytes) else b"",  # only its own source reads it, in the original
         lane=task.lane,
+        digest=_text("digest", task.digest),
     )
 
 
@@ -38,7 +71,7 @@ def _is_plain(task: Task) -> bool:
     """The usual case, told without reading a prompt."""
     return (
         type(task.split) is type(task.task_id) is type(task.toolset) is str
-        and type(task.prompt) is type(task.system_prompt) is str
+        and type(task.prompt) is type(task.system_prompt) is type(task.digest) is str
         and type(task.index) is type(task.turns) is int
         and type(task.row) is bytes
         and task.split != ""
@@ -52,10 +85,15 @@ def _is_short_ascii(text: str) -> bool:
     return len(text) <= MAX_NAME_LENGTH and text.isascii()
 
 
-def _name(field: str, value: object, limit: int) -> str:
-    name = as_name(value)
-    if name is None:
+def _text(field: str, value: object) -> str:
+    text = as_name(value)
+    if text is None:
         raise ValueError(f"{field} is {value!r:.100}. Give a string or a number.")
+    return text
+
+
+def _name(field: str, value: object, limit: int) -> str:
+    name = _text(field, value)
     if len(name) > limit:
         raise ValueError(f"{field} has {len(name)} characters. Keep it within {limit}.")
     return name

@@ -34,6 +34,8 @@ def _lines(names: Names, tasks: Sequence[Task], toolsets: Toolsets) -> Iterator[
 def _row(names: Names, task: Task, tools: Sequence[Tool]) -> dict[str, Any]:
     params = _params(task, tools)
     reference = {"split": task.split, "index": task.index, "task_id": task.task_id}
+    if task.digest:  # a broker or a worker of the first release tells of none
+        reference["task_digest"] = task.digest
     if not names.typed:
         return {_PARAMS: params, **reference, "agent_ref": {"type": "responses_api_agents", "name": names.agent}}
     return {

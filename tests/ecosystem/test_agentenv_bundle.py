@@ -90,8 +90,8 @@ async def test_a_failed_deploy_is_masked_with_its_reason_and_leaves_nothing(serv
 
 
 async def test_a_wrong_task_id_is_masked_with_the_right_one(served, session):
-    reply = await scripted(Rollout(session, served.workshop, served.rows[3] | {"task_id": "day-04"}))
-    assert_masked(reply, Kind.BAD_ROW, 'task_id "day-04", but all[3] is "day-03"')
+    reply = await scripted(Rollout(session, served.workshop, served.rows[3] | {"task_id": "day-99"}))
+    assert_masked(reply, Kind.BAD_ROW, 'task_id "day-99", but all[3] is "day-03"')
 
 
 async def test_a_tool_that_the_row_lacks_is_masked_by_name(served, session):

@@ -142,7 +142,7 @@ async def test_a_bundles_rows_hold_the_prompt_and_every_turns_tools(export, root
     params = row.pop("responses_create_params")
     assert params["input"] == [{"role": "system", "content": "You count."}, {"role": "user", "content": "Count to 3."}]
     assert row.pop("agent_ref") == {"type": "responses_api_agents", "name": "counter_simple_agent"}
-    assert row == {"split": "hard", "index": 0, "task_id": "to-3"}
+    assert row == {"split": "hard", "index": 0, "task_id": "to-3", "task_digest": "t-fb7843af22b6740a"}
     assert typed["task_input"] == {"responses_create_params": params, "task_data": row}
     assert (folder / block(folder)["source"]).resolve() == bundle
     assert block(folder)["serve"] == {"capacity": 3, "sandbox": "local"}

@@ -33,7 +33,7 @@ async def test_a_seed_returns_while_the_deploy_goes_on(served, session):
 @pytest.mark.parametrize(
     ("bad", "reason"),
     [
-        (row(3, task_id="count-4"), 'task_id "count-4", but all[3] is "count-3"'),
+        (row(3, task_id="count-99"), 'task_id "count-99", but all[3] is "count-3"'),
         (row(split="valid"), 'no split "valid". It has: all, eval.'),
         (row(99), "no index 99"),
         (row(-1), "no index -1"),

@@ -140,10 +140,10 @@ def test_a_catalog_that_cannot_be_served_is_refused_with_the_cause(catalog, caus
         sound_catalog(catalog)
 
 
-def test_tasks_may_come_from_a_generator_and_plain_ones_are_not_copied():
-    tasks = [task(index=index, prompt="é") for index in range(3)]
+def test_tasks_may_come_from_a_generator_and_their_prompts_are_not_copied():
+    tasks = [task(index=index, prompt=f"é{index}") for index in range(3)]
     catalog = sound_catalog(Catalog(each for each in tasks))
-    assert list(map(id, catalog.tasks)) == list(map(id, tasks))
+    assert [id(each.prompt) for each in catalog.tasks] == [id(each.prompt) for each in tasks]
 
 
 @pytest.mark.parametrize(("given", "meant"), [("value", ("value",)), (set("cab"), tuple("abc")), ([1, 2], ("1", "2"))])

@@ -17,6 +17,7 @@ from broker.console.logs import opening_log
 from broker.episodes import BrokerError, Task
 from broker.sources.agentenv import large_bundles
 from broker.sources.agentenv.lanes import lane_of
+from broker.sources.digests import digest_of_definition
 from broker.sources.reward import Reward
 
 _ALL = "all"
@@ -46,7 +47,8 @@ class PreparedBundle:
         evals = [entry.name for entry in entries if entry.kind is BundleKind.EVAL]
         if _ALL in evals:
             raise BrokerError(f'the eval "{_ALL}" has the name of the split that holds every task. Rename it.')
-        names = [entry.name for entry in entries if entry.kind is BundleKind.TASK]
+        written_steps = {entry.name: entry.config for entry in entries if entry.kind is BundleKind.TASK}
+        names = list(written_steps)
         progress = large_bundles.progress(folder.name, len(names))
         with large_bundles.shortcuts():
             prepared = prepare_bundle(
@@ -59,7 +61,7 @@ class PreparedBundle:
         self._originals = {entry.name: original for entry, original in prepared.tasks}
         for name, original in self._originals.items():
             try:
-                playable[original.id] = _describe(name, original, reward, episode_api=episode_api)
+                playable[original.id] = _describe(name, original, written_steps[name], reward, episode_api=episode_api)
             except EpisodeError as refusal:
                 refusals.append(str(refusal).replace(original.id, name))
                 continue
@@ -95,7 +97,7 @@ def _step_with_skills(task: AgentEnvTask) -> str | None:
     return None
 
 
-def _describe(name: str, original: AgentEnvTask, reward: Reward, *, episode_api: bool) -> Task:
+def _describe(name: str, original: AgentEnvTask, written_steps: object, reward: Reward, *, episode_api: bool) -> Task:
     prompts = EpisodeSpec.from_task(original).prompts
     first_prompt, first_system_prompt = prompts[0]
     steps = [step.to_dict() for step in original.steps]
@@ -116,4 +118,6 @@ def _describe(name: str, original: AgentEnvTask, reward: Reward, *, episode_api:
         toolset=hashlib.sha256(json.dumps(deploys, sort_keys=True).encode()).hexdigest()[:16],
         turns=0 if open_ended else len(prompts),
         lane=lane_of(original.steps, episode_api=episode_api),
+        # The steps as their file has them: AgentEnv fills in random ids, and defaults that change with its version.
+        digest=digest_of_definition([written_steps, first_prompt, first_system_prompt or ""]),
     )

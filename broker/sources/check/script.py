@@ -16,7 +16,9 @@ REPLY = "Done."
 _EXAMPLES: dict[str, Any] = {"string": "example", "integer": 1, "number": 1, "boolean": True, "array": [], "null": None}
 
 
-def choose_task(catalog: Catalog, split: str = "", index: int = 0, row: bytes = b"") -> Task:
+def choose_task(
+    catalog: Catalog, split: str = "", index: int = 0, row: bytes = b"", *, task_id: str = "", digest: str = ""
+) -> Task:
     """The task to play, from the first split unless another is named. In a split that starts later, 0 is its first."""
     if catalog.whole_rows:
         return Task("", 0, row=row or b"{}")
@@ -25,7 +27,7 @@ def choose_task(catalog: Catalog, split: str = "", index: int = 0, row: bytes = 
     try:
         tasks = TaskIndex(catalog)
         first = tasks.split(split or catalog.tasks[0].split)[0]
-        return tasks.find(Task(first.split, index or max(0, first.index)))
+        return tasks.find(Task(first.split, index or max(0, first.index), task_id, digest=digest))
     except EpisodeFailed as failed:
         raise BrokerError(failed.failure.reason) from None
 

@@ -78,7 +78,16 @@ class _Stopped(Exception):
     """The trial cannot go on. The report says why."""
 
 
-async def trial(source: Source, *, split: str = "", index: int = 0, row: bytes = b"", timeout: float) -> TrialReport:
+async def trial(
+    source: Source,
+    *,
+    split: str = "",
+    index: int = 0,
+    task_id: str = "",
+    digest: str = "",
+    row: bytes = b"",
+    timeout: float,
+) -> TrialReport:
     """Opens `source`, plays one task twice with made-up arguments, and closes it. Each step has `timeout` seconds."""
     run = _Trial(source, timeout)
     try:
@@ -86,7 +95,7 @@ async def trial(source: Source, *, split: str = "", index: int = 0, row: bytes =
         run.report.catalog = catalog
         try:
             run.refuse(catalog_problem(catalog))
-            task = script.choose_task(catalog, split, index, row)
+            task = script.choose_task(catalog, split, index, row, task_id=task_id, digest=digest)
             run.report.task = task
             await run.play(catalog, task)
             await run.play(catalog, task)
