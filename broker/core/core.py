@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable
 
 from broker.core import stand_ins
+from broker.core.absence import Absences
 from broker.core.bundles import Bundles, Served
 from broker.core.client_stream import ClientStream
 from broker.core.clients import Clients
@@ -17,9 +18,10 @@ from broker.core.results import Results
 from broker.core.status import note_limit, status_of
 from broker.core.workers import BundleWorkers, Member, WorkerPort, outdated
 from broker.episodes import MAX_NAME_LENGTH, BrokerError, Failure, Kind, TaskIndex
+from broker.play.play import Play
 from broker.pool.pool import MAX_WAITING, Pool
 from broker.pool.queue import Share
-from broker.settings import BundleTable, Settings
+from broker.settings import JOB_TIMEOUT, BundleTable, Settings
 from broker.sources.version import Version
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
@@ -34,10 +36,12 @@ class Core:
         """Of each bundle's current version."""
         self.versions: list[BundleWorkers] = []
         """Of every version: current, on trial, or finishing its episodes."""
+        self.job_timeout = JOB_TIMEOUT
         self._journal = journal
         self._worker_timeout = worker_timeout
         self._loop = EffectLoop(self.pool, journal)
-        self._clients = Clients(self._loop, self.bundles)
+        self._absences = Absences(self._loop)
+        self._clients = Clients(self._loop, self.bundles, self._absences)
         self._joined: dict[WorkerPort, tuple[BundleWorkers, Member]] = {}
 
     @property
@@ -91,6 +95,7 @@ class Core:
         options = settings.options
         shares = {name: Share(job.weight, job.cap or math.inf) for name, job in options.jobs.items()}
         self.pool.configure(options.total_capacity or math.inf, shares)
+        self.job_timeout = options.job_timeout
         for served in (workers.served for workers in self.versions):
             if served.name in settings.bundles:
                 served.configure(settings.bundles[served.name])
@@ -110,6 +115,7 @@ class Core:
     def recover(self, last_run: LastRun, now: float) -> None:
         with self._loop.event(now):
             recover(self._loop, self.versions, last_run)
+        self._absences.note_restart()
 
     # Clients
 
@@ -137,6 +143,23 @@ class Core:
         with self._loop.event(now):
             self.pool.warm(served.pooled, (task for task in tasks for _ in range(request.copies)), now)
         return episodes
+
+    def cancel(self, request: pb.CancelRequest, now: float) -> int:
+        """Returns how many episodes were open."""
+        episodes = self._loop.episodes
+        if request.job:
+            chosen = [episode for episode in episodes.values() if episode.pooled.job == request.job]
+        elif request.episode in episodes:
+            chosen = [episodes[request.episode]]
+        elif self._loop.verdicts.get(request.episode) is not None:
+            chosen = []
+        else:
+            unknown = request.episode[:MAX_NAME_LENGTH]
+            raise BrokerError(f'the broker knows no episode "{unknown}". Give an id that `episodes` lists, or a job.')
+        with self._loop.event(now):
+            for episode in chosen:
+                self._loop.tell(episode, Play.masked, Failure(Kind.CLOSED, "an admin cancelled it."))
+        return len(chosen)
 
     # Workers
 
@@ -205,6 +228,8 @@ class Core:
                 if self.draining or served.retiring or self.bundles[served.name] is not served:
                     self.pool.cool(served.pooled)
             self.pool.tick(now)
+        with self._loop.event(now):
+            self._absences.tick(elapsed, self.job_timeout)
         self._drop_retired(now)
 
     def _drop_retired(self, now: float) -> None:

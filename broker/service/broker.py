@@ -1,4 +1,4 @@
-"""The broker's life: taking up its bundles and the last run's episodes, keeping time, reloading, and draining."""
+"""The broker's life: taking up its bundles and the last run's episodes, keeping time, reloading, and ending."""
 
 import asyncio
 import contextlib
@@ -6,19 +6,17 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 from broker.console.text import describe
 from broker.core.core import Core
 from broker.core.recovery import LastRun
-from broker.core.workers import BundleWorkers
 from broker.episodes import BrokerError
 from broker.journal.writer import LINGER, Journal
 from broker.service.changes import changes
-from broker.service.launched_workers import LaunchedWorkers
 from broker.service.launchers import Launchers
 from broker.service.reading import read_aside
-from broker.service.version_store import InUse, VersionStore
+from broker.service.running_versions import RunningVersions, read_versions
+from broker.service.version_store import VersionStore
 from broker.settings import BrokerOptions, Settings
 from broker.sources.version import Version
 from broker.wire import broker_pb2 as pb
@@ -26,8 +24,7 @@ from broker.workers.worker import TEARDOWN_TIMEOUT
 
 _TICK = LINGER / 2
 CONFIG_TIMEOUT = 10.0
-DIGEST_TIMEOUT = 3600.0
-_RELOADABLE = {"total_capacity", "drain_timeout"}
+_RELOADABLE = {"total_capacity", "drain_timeout", "job_timeout"}
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +45,12 @@ class Broker:
         """The last that were read and found valid. They may not be in force."""
         self._reread = reread
         self._launchers = launchers
-        self._store = store
-        self._launched: dict[BundleWorkers, LaunchedWorkers] = {}
         self._tasks = asyncio.TaskGroup()
+        self._versions = RunningVersions(self.core, launchers, store, self._tasks)
         self._rereading = asyncio.Lock()
-        self._reloading = asyncio.Lock()
         self._started = False
         self._deadline = math.inf
+        self._hands_over = False
 
     def status(self) -> pb.StatusResponse:
         return self.core.status(time.monotonic())
@@ -67,36 +63,55 @@ class Broker:
             log.info("draining: %d open episodes have %g s to finish", self.core.open_episodes, timeout)
         self.core.drain()
 
-    async def run(self, listening: Callable[[], Awaitable[None]], serving: Callable[[bool], Awaitable[None]]) -> None:
-        """Serves until drained. `listening` starts the servers; `serving` hears when admission begins and ends."""
-        resumed = await self._resume()
+    def terminate(self) -> None:
+        """What SIGTERM does."""
+        if self.core.draining:
+            self.drain(0)
+        elif self._can_hand_over():
+            self._hands_over = True
+        else:
+            self.drain()
+
+    async def run(
+        self,
+        listening: Callable[[], Awaitable[None]],
+        serving: Callable[[bool], Awaitable[None]],
+        hang_up: Callable[[], Awaitable[None]],
+    ) -> None:
+        """Serves until it is drained or has handed over.
+
+        `listening` starts the servers, `serving` hears when admission begins and ends, and `hang_up` ends every stream.
+        """
+        await self._versions.resume(self._settings.bundles)
         failure: BrokerError | None = None
         async with self._tasks as tasks:
             tasks.create_task(self.journal.run(lambda: self.core.committed(time.monotonic())))
             clock = tasks.create_task(self._keep_time())
-            for name, versions in resumed.items():
-                for version in versions:
-                    self.core.promote(self.core.add_version(name, self._settings.bundles[name], version))
             self.core.configure(self._settings)
             try:
                 last_run = LastRun(self.journal.open_episodes(), self.journal.whole_since(), time.time())
                 self.core.recover(last_run, time.monotonic())
                 del last_run  # it holds every open episode's entries, and this frame lives as long as the broker
-                self._launched = {workers: LaunchedWorkers(self.core, workers) for workers in self.core.versions}
-                await self._launchers.take_over(list(self._launched.values()))
+                await self._launchers.take_over(list(self._versions.launched.values()))
                 await listening()
-                await self._start()
-                if not self.core.draining:
+                await self._versions.start(self._is_ending)
+                if not self._is_ending():
                     self._started = True
                     await serving(True)
-                await _until(lambda: self.core.draining)
+                await _until(self._is_ending)
                 await serving(False)
             except BrokerError as error:
                 failure = error
-                self.drain(0)
-            await self._wind_down()
-            await asyncio.to_thread(self._store.clear)
-            clock.cancel()
+                # An upgrade that cannot start must not cost the episodes that it was handed.
+                self._hands_over = bool(self.core.open_episodes) and self._can_hand_over()
+                if not self._hands_over:
+                    self.drain(0)
+            if self.core.draining:
+                await self._wind_down()
+                clock.cancel()
+            else:
+                clock.cancel()
+                await self._hand_over(hang_up)
             self.journal.close()
         if failure:
             raise failure
@@ -118,125 +133,52 @@ class Broker:
         async with self._rereading:
             settings = await read_aside(self._reread, "the config", CONFIG_TIMEOUT)
         self._check_reloadable(settings)
-        found = {}
-        for name, table in settings.bundles.items():
-            found[name] = await read_aside(partial(Version.read, table.spec), table.source, DIGEST_TIMEOUT)
+        found = await read_versions(settings.bundles)
         self._newest = settings, found
-        async with self._reloading:
+
+        def check(bundle: str) -> None:
+            """A version that hangs does not hold up newer ones, or the broker's end."""
+            self._check_reloadable(settings)
+            if (settings, found) != self._newest:
+                raise BrokerError(f'bundle "{bundle}" had not started when a newer config was reloaded.')
+
+        async with self._versions.changing:
             self._check_reloadable(settings)  # again, since another reload may have come first
-            current = {name: served.version for name, served in self.core.bundles.items()}
+            current = {name: self.core.bundles[name].version for name in self._settings.bundles}
+            new = {name: version for name, version in found.items() if version != current.get(name)}
+            await self._versions.roll_out(settings.bundles, new, check)
             changed = changes(self._settings, settings, current, found)
-            for workers in await self._try_out(settings, found):
-                self.core.promote(workers)
             self._settings = settings
             self.core.configure(settings)
         return changed
 
-    async def _try_out(self, settings: Settings, found: dict[str, Version]) -> list[BundleWorkers]:
-        """Returns the new versions, once they have started and are on record. One that hangs gives way to a newer."""
-        trials = []
-        try:
-            kept = await self._keep(found)
-            self._check_reloadable(settings)
-            for name, version in kept.items():
-                if name not in self._settings.bundles or self.core.bundles[name].version != version:
-                    trials.append(self.core.add_version(name, settings.bundles[name], version))
-            for workers in trials:
-                if workers not in self._launched:
-                    self._launched[workers] = LaunchedWorkers(self.core, workers)
-                    self._tasks.create_task(await self._launchers.launch(self._launched[workers]))
-            launched = [self._launched[workers] for workers in trials]
-            while starting := [each for each in launched if not self._has_started(each)]:
-                self._check_reloadable(settings)
-                if (settings, found) != self._newest:
-                    raise BrokerError(f'bundle "{starting[0].name}" had not started when a newer config was reloaded.')
-                await asyncio.sleep(_TICK)
-            await asyncio.to_thread(self._store.record, self._in_use(trials))
-        except BaseException:
-            self.core.reject(trials, time.monotonic())
-            self._end_launchers_of_dropped()
-            raise
-        return trials
-
     def _check_reloadable(self, settings: Settings) -> None:
-        if self.core.draining or not self._started:
+        if self._is_ending() or not self._started:
             raise BrokerError("the broker is starting or shutting down, and cannot reload now.")
         for name in sorted(BrokerOptions.model_fields.keys() - _RELOADABLE):
             if getattr(settings.options, name) != getattr(self._settings.options, name):
                 raise BrokerError(f"{name.replace('_', '-')} cannot change without a restart. Put it back, or restart.")
         self._launchers.check(settings.bundles)
 
-    async def _keep(self, found: dict[str, Version]) -> dict[str, Version]:
-        """Each with its snapshot. Bundles of one version share it."""
-        kept = {workers.served.version: workers.served.version for workers in self.core.versions}
-        for version in found.values():
-            if version not in kept:
-                kept[version] = await read_aside(
-                    partial(self._store.keep, version), version.spec.source, DIGEST_TIMEOUT
-                )
-        return {name: kept[version] for name, version in found.items()}
-
-    async def _resume(self) -> InUse:
-        resumed = {}
-        for name, table in self._settings.bundles.items():
-            resumed[name] = await read_aside(
-                partial(self._store.resume, name, table.spec), table.source, DIGEST_TIMEOUT
-            )
-        await asyncio.to_thread(self._store.record, resumed)
-        await asyncio.to_thread(self._store.remove_all_but, resumed)
-        return resumed
-
-    async def _start(self) -> None:
-        """Returns when each bundle's first workers are ready. A bundle whose server is down goes on trying."""
-        for workers in list(self._launched.values()):
-            self._tasks.create_task(await self._launchers.launch(workers))
-        bundles = [self._launched[workers] for workers in self.core.workers.values()]
-        while not self.core.draining:
-            down = [each for each in bundles if each.failed_starts and each.server_is_down]
-            needed = [each for each in bundles if each not in down] or down
-            starting = [each for each in needed if not self._has_started(each)]
-            if not starting:
-                for each in down:
-                    message = "serving the other bundles until this one's server answers: %s"
-                    log.warning(message, each.start_failure, extra={"bundle": each.name})
-                return
-            await asyncio.sleep(_TICK)
-
-    def _has_started(self, workers: LaunchedWorkers) -> bool:
-        """Raises `BrokerError` if a worker has failed to."""
-        if self._launchers.has_started(workers):
-            return True
-        if workers.failed_starts:
-            raise BrokerError(f'bundle "{workers.name}": {workers.start_failure}')
-        return False
-
-    def _in_use(self, trials: list[BundleWorkers]) -> InUse:
-        """As it will be once those are promoted."""
-        current = self.core.workers | {workers.served.name: workers for workers in trials}
-        return {
-            name: [each.served.version for each in sorted(self.core.versions_of(name), key=lambda each: each is last)]
-            for name, last in current.items()
-        }
-
-    async def _tidy(self) -> None:
-        """Forgets the versions that have gone, and removes their snapshots."""
-        async with self._reloading:
-            if not self.core.draining:
-                in_use = self._in_use([])
-                await asyncio.to_thread(self._store.record, in_use)
-                await asyncio.to_thread(self._store.remove_all_but, in_use)
-
     async def _keep_time(self) -> None:
         while True:
             await asyncio.sleep(_TICK)
             self.core.tick(_TICK, time.monotonic())
-            self._end_launchers_of_dropped()
+            self._versions.end_dropped()
             self.journal.nudge()
 
-    def _end_launchers_of_dropped(self) -> None:
-        for workers in self._launched.keys() - set(self.core.versions):
-            self._launched.pop(workers).closing.set()
-            self._tasks.create_task(self._tidy())
+    def _is_ending(self) -> bool:
+        return self.core.draining or self._hands_over
+
+    def _can_hand_over(self) -> bool:
+        """Not once the journal has failed: the next broker would mask every episode, and a drain saves some."""
+        return self._settings.options.hand_over and not self.journal.error
+
+    async def _hand_over(self, hang_up: Callable[[], Awaitable[None]]) -> None:
+        """To clients and workers it is a crash. But the journal is whole, so the next broker has nothing to guess."""
+        await hang_up()
+        self._launchers.hand_over(self._versions.launched.values())
+        log.info("left %d open episodes to the next broker", self.core.open_episodes)
 
     async def _wind_down(self) -> None:
         await _until(lambda: not self.core.open_episodes or time.monotonic() >= self._deadline)
@@ -245,8 +187,9 @@ class Broker:
             async with asyncio.timeout(TEARDOWN_TIMEOUT):
                 await _until(lambda: not self.core.pool.held)
         self.core.close(time.monotonic())
-        for workers in self._launched.values():
+        for workers in self._versions.launched.values():
             workers.closing.set()
+        await self._versions.forget()
 
 
 async def _until(condition: Callable[[], bool]) -> None:

@@ -1,7 +1,7 @@
 """Chooses the launcher of each version of each bundle, and hands it the workers that outlived the last run."""
 
 import asyncio
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -44,9 +44,7 @@ class Launchers:
     async def take_over(self, versions: Sequence[LaunchedWorkers]) -> None:
         self.check({workers.name: workers.table for workers in versions})
         for workers in versions:
-            for worker_id in workers.ids():
-                if worker_id.startswith(ID_PREFIX):
-                    workers.exited(worker_id, "ended with the broker that launched it")
+            _give_up_those_on_ray(workers)
         for scratch in Scratch.all_in(self._state.workers):
             owner = scratch.owner()
             heirs = _heirs_of(owner, versions) if owner and not self._options.ray else None
@@ -69,7 +67,16 @@ class Launchers:
             return self._on_ray[workers].run()
         logs = LogOptions(log_level=options.log_level, log_json=options.log_json)
         template = replace(template, broker=self._state.socket, shares_state=True)
-        return LocalLauncher(workers, self._state.workers, template, logs, self._survivors.pop(workers, [])).run()
+        survivors = self._survivors.pop(workers, [])
+        return LocalLauncher(workers, self._state.workers, template, logs, survivors, renews=options.hand_over).run()
+
+    def hand_over(self, bundles: Iterable[LaunchedWorkers]) -> None:
+        """Leaves this host's workers playing for the next broker. Those on Ray cannot outlive this one."""
+        self._state.is_handed_over = True
+        for workers in bundles:
+            workers.is_handed_over = True
+            _give_up_those_on_ray(workers)
+            workers.closing.set()
 
     def has_started(self, workers: LaunchedWorkers) -> bool:
         """Raises `BrokerError` if the bundle's launcher has given up."""
@@ -83,3 +90,9 @@ def _heirs_of(survivor: Owner, versions: Sequence[LaunchedWorkers]) -> LaunchedW
     """One from before there were versions is offered the bundle's oldest, and is refused if its source differs."""
     ours = (each for each in versions if each.name == survivor.bundle)
     return next((each for each in ours if survivor.version in ("", each.version.name)), None)
+
+
+def _give_up_those_on_ray(workers: LaunchedWorkers) -> None:
+    for worker_id in workers.ids():
+        if worker_id.startswith(ID_PREFIX):
+            workers.exited(worker_id, "ended with the broker that launched it")

@@ -45,12 +45,12 @@ class VersionStore:
         recorded = self._recorded(bundle)
         intact = [version for each in recorded if (version := _intact(each))]
         found = Version.read(spec)
-        if intact and intact[-1] == recorded[-1] and intact[-1].spec == spec:
-            if intact[-1] != found:
-                message = "%s has been edited. Still serving version %s: `episode-broker reload` takes up the edit."
-                log.warning(message, spec.source, intact[-1].name, extra={"bundle": bundle})
-            return intact
-        current = next((each for each in intact if each == found), None) or self.keep(found)
+        last = next((each for each in reversed(recorded) if each.spec == spec), found)
+        wanted = last if last in intact else found
+        if wanted != found:
+            message = "%s has been edited. Still serving version %s: `episode-broker reload` takes up the edit."
+            log.warning(message, spec.source, wanted.name, extra={"bundle": bundle})
+        current = intact[intact.index(wanted)] if wanted in intact else self.keep(found)
         return [*(each for each in intact if each != current), current]
 
     def record(self, in_use: InUse) -> None:

@@ -82,7 +82,9 @@ def test_a_record_that_cannot_be_read_does_not_stop_a_start(store, folder, tmp_p
     assert list(map(task_of, start(store, folder))) == ["first"]
 
 
-@pytest.mark.parametrize(("limit", "value", "cause"), [("MAX_BYTES", 4, "too large"), ("MIN_FREE_BYTES", 2**62, "no room")])
+@pytest.mark.parametrize(
+    ("limit", "value", "cause"), [("MAX_BYTES", 4, "too large"), ("MIN_FREE_BYTES", 2**62, "no room")]
+)
 def test_a_folder_that_cannot_be_copied_is_served_in_place(store, folder, monkeypatch, caplog, limit, value, cause):
     monkeypatch.setattr(snapshot, limit, value)
     [version] = start(store, folder)
