@@ -69,7 +69,14 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def play(
-        self, bundle: str = "", split: str = "", index: int = 0, *, task_id: str = "", row: bytes = b""
+        self,
+        bundle: str = "",
+        split: str = "",
+        index: int = 0,
+        *,
+        task_id: str = "",
+        task_digest: str = "",
+        row: bytes = b"",
     ) -> AsyncIterator[Episode]:
         """Seeds an episode, and closes it at the end of the block unless it was verified.
 
@@ -79,7 +86,7 @@ class Client:
         episode = self.episode(new_episode_id())
         try:
             try:
-                await episode.seed(bundle, self.job, Task(split, index, task_id, row=row))
+                await episode.seed(bundle, self.job, Task(split, index, task_id, row=row, digest=task_digest))
             except EpisodeFailed as failed:
                 episode.give_up(failed.failure)
             yield episode
@@ -125,8 +132,9 @@ class Client:
         request = pb.CancelRequest(job=codec.valid(job)) if job else pb.CancelRequest(episode=codec.valid(episode))
         return int((await self._unary("Cancel", request, self._timeout)).cancelled)
 
-    async def reload(self) -> None:
-        await self._unary("Reload", pb.ReloadRequest(), None)
+    async def reload(self) -> list[str]:
+        """Has the broker take up its config and its bundles' files. Returns what changed, a line for each thing."""
+        return list((await self._unary("Reload", pb.ReloadRequest(), None)).changes)
 
     async def list_episodes(self, query: pb.ListEpisodesRequest) -> AsyncIterator[pb.ListEpisodesResponse]:
         async with self._stub() as stub:

@@ -2,6 +2,7 @@
 
 import re
 
+from broker.core.absence import Absences
 from broker.core.bundles import Bundles, Served
 from broker.core.client_stream import ClientStream
 from broker.core.loop import EffectLoop, OpenEpisode
@@ -32,10 +33,11 @@ _NO_ROOM_TO_WAIT = Failure(
 
 
 class Clients:
-    def __init__(self, loop: EffectLoop, bundles: Bundles) -> None:
+    def __init__(self, loop: EffectLoop, bundles: Bundles, absences: Absences) -> None:
         self.draining = False
         self._loop = loop
         self._bundles = bundles
+        self._absences = absences
 
     def drain(self) -> None:
         """Masks every seed from now on."""
@@ -82,6 +84,7 @@ class Clients:
                 self.hang_up(earlier)
             stream.greet(hello)
             self._loop.connect_client(stream)
+            self._absences.note_client(stream)
             stream.port.send(_done(frame))
 
     # Requests of an episode
@@ -175,7 +178,9 @@ class Clients:
             loop.outbox.send_last(stream.port, _done(frame))
             return None
         pooled = loop.pool.seed(served.pooled, frame.episode, seed.job, task, loop.now, codec.decode_attempt(seed))
-        seeded = pb.Seeded(seed=seed, fingerprint=served.fingerprint, replay=served.table.replay)
+        seeded = pb.Seeded(
+            seed=seed, fingerprint=served.version.fingerprint, version=served.version_name, replay=served.table.replay
+        )
         return loop.open(served, pooled, Play(seeded, served, loop.clients, loop.now))
 
     def _served(self, seed: pb.Seed) -> Served:
