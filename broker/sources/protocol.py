@@ -9,7 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from broker import exact_json
-from broker.episodes import Answer, Catalog, Output, Task, Tool, Verdict
+from broker.episodes import Answer, BrokerError, Catalog, Output, Task, Tool, Verdict
+
+
+class ServerDown(BrokerError):
+    """A source cannot be opened because its server does not answer, which may pass."""
 
 
 class SourceFull(Exception):

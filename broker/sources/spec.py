@@ -21,10 +21,6 @@ from broker.sources.modules import find_module_file, import_from_snapshot
 from broker.sources.protocol import Source
 
 
-class ServerDown(BrokerError):
-    """A source cannot be opened because its server does not answer, which may pass."""
-
-
 class SourceKind(Enum):
     AGENTENV = auto()
     OPENENV = auto()

@@ -33,7 +33,8 @@ from broker.console.process import prepare_to_serve
 from broker.episodes import BrokerError, Kind, TaskIndex
 from broker.sources import Source
 from broker.sources.forks import end_if_fork
-from broker.sources.spec import ServerDown, SourceSpec
+from broker.sources.protocol import ServerDown
+from broker.sources.spec import SourceSpec
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 from broker.wire.broker_pb2_grpc import BrokerServiceStub

@@ -222,3 +222,14 @@ def test_cancelling_an_episode_leaves_its_siblings_and_any_verdict_that_it_has()
     assert sibling.masked == ""
     with pytest.raises(BrokerError, match='knows no episode "typo"'):
         cancel(world, episode="typo")
+
+
+def test_a_dead_jobs_slots_on_an_old_version_go_to_a_job_that_waits_on_the_new():
+    world = started(capacity=4)
+    kill(world, launch(world, "dead", 4))
+    world.reload(1)
+    world.add_worker()
+    waiting = launch(world, "next", 4)
+
+    wait(world, TIMEOUT + 2)
+    assert all(each.outputs for each in waiting)

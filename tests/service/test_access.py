@@ -45,7 +45,7 @@ async def test_each_token_opens_only_its_own_rpcs(stack):
     everyones = {"Check", "Watch", "ServerReflectionInfo"}
     for role, expected in {
         "client": {"Play", "Describe", "Status", "Warm"},
-        "worker": {"Work"},
+        "worker": {"Work", "Fetch"},
         "admin": {"Describe", "Status", "Warm", "Reload", "ListEpisodes", "Cancel", "Drain"},
     }.items():
         rpcs = sorted(RPCS, key=lambda rpc: rpc.endswith("Drain"))

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from broker.client import Client
-from broker.episodes import BrokerError
+from broker.episodes import BrokerError, Kind
 from tests import bundles, counting
 from tests.counting import reward_for, row
-from tests.stack import Rollout, free_port, is_running, status, until, until_usage, workers
+from tests.stack import Rollout, free_port, is_running, status, until, workers
 
 SOURCE = "python:edited:Counting"
 
@@ -120,34 +120,46 @@ async def test_every_reward_is_right_for_its_version_while_a_verifier_and_a_task
     folder = bundles.counter(stack.folder / "counter")
     broker = await stack.broker("--sandbox=local", "--workers=1", "--capacity=2", source=folder)
     facade = await stack.facade(broker)
+    client = Client(broker.address)
     old = await version_of(broker)
     replies = []
     enough = asyncio.Event()
 
-    async def play(index):
-        while not enough.is_set():
-            task = {"responses_create_params": {"input": "Count."}, "split": "all", "index": index}
-            rollout = await Rollout(session, facade, task).seed()
-            assert await rollout.call("add", {"amount": 1}) == "1"
-            replies.append(await rollout.verify())
+    async def exported():
+        _, catalog = await client.describe()
+        tools = [{"type": "function", "name": name} for name in ("add", "complain", "die", "end_turn", "picture")]
+        shared = {"responses_create_params": {"input": "Count.", "tools": tools}, "split": "all"}
+        return [shared | {"index": task.index, "task_digest": task.digest} for task in catalog.tasks[:2]]
 
-    load = asyncio.gather(*map(play, [0, 1, 0]))
+    async def play(task):
+        rollout = await Rollout(session, facade, task).seed()
+        await rollout.call("add", {"amount": 1})
+        replies.append(await rollout.verify())
+        return replies[-1]
+
+    async def keep_playing(task):
+        while not enough.is_set() and not (await play(task))["mask_sample"]:
+            pass
+
+    def outcomes():
+        return {(each["broker_version"], each["index"], each["failure_kind"] or each["reward"]) for each in replies}
+
+    to_2, to_3 = await exported()
+    load = asyncio.gather(*map(keep_playing, [to_2, to_3, to_2]))
     await until(lambda: replies or load.done())
     verifier = folder / "artifacts/reach-2/verify.py"
     verifier.write_text(verifier.read_text().replace("target = 2", "target = 4"))
     bundles.edit_steps(folder, "to-3", count={"file_artifact_id": "reach-2"})
-    [change] = await Client(broker.address).reload()
+    [change] = await client.reload()
     new = await version_of(broker)
     assert change.endswith("changed artifacts/reach-2/verify.py, tasks/to-3.json")
 
-    def rewards():
-        return {(reply["broker_version"], reply["index"], reply["reward"]) for reply in replies}
-
-    await until(lambda: len(rewards()) >= 4 or load.done())
+    await until(lambda: len(outcomes()) >= 4 or load.done())
     enough.set()
     await load
-    assert rewards() == {(old, 0, 1 / 2), (old, 1, 1 / 3), (new, 0, 1 / 4), (new, 1, 1 / 4)}
-    await until_usage(broker, held_slots=0, masked=[])
+    assert outcomes() == {(old, 0, 1 / 2), (old, 1, 1 / 3), (new, 0, 1 / 4), (new, 1, Kind.BAD_ROW)}
+    _, changed = await exported()
+    assert (await play(changed))["reward"] == 1 / 4
 
 
 async def test_a_bundle_whose_server_is_down_stops_no_other_and_comes_up_with_its_server(stack, session):

@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 from collections import Counter
+from pathlib import Path
 
 import psutil
 import pytest
@@ -327,6 +328,27 @@ async def test_a_reload_refuses_a_bad_request_and_moves_the_actors_to_a_new_bund
     await until(lambda: [actor["name"] for actor in cluster.actors()] == [worker["id"]])
     assert worker["bundle"] == "new"
     await until(lambda: len(psutil.Process(broker.pid).children()) == 1, "the old bundle's driver to end")
+
+
+async def test_actors_serve_the_version_that_was_reloaded_and_not_a_later_edit(stack, cluster, tmp_path):
+    def write(bonus):
+        code = Path(counting.__file__).read_text()
+        (tmp_path / "edited.py").write_text(code.replace("return count + index", f"return {bonus} + count + index"))
+
+    write(0)
+    broker = await stack.broker(cluster.flag, source="python:edited:Counting", cwd=tmp_path)
+    async with Client(broker.address) as client:
+        async with client.play(split="all") as before:
+            await before.call("increment")
+            write(100)
+            await client.reload()
+            write(200)
+            assert (await before.verify()).reward == 1
+        (worker,) = await ready_workers(broker, 1)
+        os.kill(worker["pid"], signal.SIGKILL)
+        await ready_workers(broker, 1, without=[worker["id"]])
+        async with client.play(split="all") as after:
+            assert (await after.verify()).reward == 100
 
 
 async def test_a_request_that_no_node_can_meet_is_one_line(stack, cluster):

@@ -10,9 +10,8 @@ import re
 from broker.episodes import Catalog, EpisodeFailed, Kind, Task
 from broker.sources.gym.episode import GymEpisode
 from broker.sources.gym.replica import Replica
-from broker.sources.protocol import Episode, Source, SourceFull
+from broker.sources.protocol import Episode, ServerDown, Source, SourceFull
 from broker.sources.rows import Row
-from broker.sources.spec import ServerDown
 from broker.sources.upstream import CONNECT_SECONDS
 
 WATCH_SECONDS = 1  # a Gym server takes several times as long to start

@@ -16,10 +16,9 @@ from broker.episodes import BrokerError, Catalog, EpisodeFailed, Kind, Task
 from broker.sources.openenv.bundle import BundleEpisode
 from broker.sources.openenv.connection import OpenEnvConnection
 from broker.sources.openenv.plain import COMBINERS, NoTools, PlainEpisode
-from broker.sources.protocol import Episode, Source, SourceFull
+from broker.sources.protocol import Episode, ServerDown, Source, SourceFull
 from broker.sources.reward import Reward
 from broker.sources.rows import Row
-from broker.sources.spec import ServerDown
 from broker.sources.upstream import Upstream
 from broker.values import as_name
 
