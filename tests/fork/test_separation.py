@@ -13,7 +13,7 @@ import pytest
 from broker.episodes import BrokerError
 from broker.fork.template import open_template
 from tests.fork.images import ask, make_image, start_many
-from tests.stack import ROOT
+from tests.stack import ROOT, until
 
 pytestmark = pytest.mark.servers
 
@@ -134,7 +134,7 @@ async def test_a_server_cannot_change_its_libraries_and_neither_it_nor_its_child
 async def test_a_server_holds_no_descriptor_of_the_templates_or_another_episodes(template):
     _, second = await start_many(template, 2)
     process = psutil.Process(second.pid)
-    assert process.num_fds() == 5  # the standard three, and its listener twice
+    await until(lambda: process.num_fds() == 5)  # the standard three, and its listener twice
     assert os.getsid(second.pid) == second.pid
 
 

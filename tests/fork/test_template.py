@@ -105,6 +105,11 @@ async def test_the_images_own_modules_are_compiled_before_any_episode(tmp_path):
     assert await ask_two(image, tmp_path, "os.path.exists(copied.__cached__)") == ("", [True, True])
 
 
+async def test_a_server_that_imports_pandas_is_forked_though_its_allocator_has_a_thread(tmp_path):
+    image = make_image(tmp_path, "import pandas")
+    assert await ask_two(image, tmp_path, "pandas.Series(['a', 'b']).str.upper().tolist()") == ("", [["A", "B"]] * 2)
+
+
 async def test_every_random_generator_differs_between_forks(tmp_path):
     image = make_image(tmp_path, "import numpy.random, random, ssl, tempfile, uuid")
     draws = "random.random(), numpy.random.rand(), ssl.RAND_bytes(8), uuid.uuid4(), tempfile.mkdtemp()"

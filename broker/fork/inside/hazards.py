@@ -9,6 +9,9 @@ from pathlib import Path
 
 from .root import IMAGE_ALONE
 
+_HARMLESS_THREAD = "jemalloc_bg_thd"
+"""The allocator's, in pyarrow and so in pandas. It only gives memory back, and the allocator is ready for forks."""
+
 
 class Hazards:
     """Made before the imports, to compare with."""
@@ -22,7 +25,7 @@ class Hazards:
         _fork_once()
         opened = _descriptors() - self._descriptors
         written = _files() ^ self._files
-        if len(os.listdir("/proc/self/task")) > 1:
+        if _count_threads() > 1:
             left = "a thread running"
         elif {name for name in os.listdir("/proc") if name.isdigit()} - {"1", str(os.getpid())}:
             left = "a process running"
@@ -44,6 +47,11 @@ def _fork_once() -> None:
         os._exit(0)
     with contextlib.suppress(ChildProcessError):  # a library may have had the kernel reap children
         os.waitpid(child, 0)
+
+
+def _count_threads() -> int:
+    names = [name.read_text().strip() for name in Path("/proc/self/task").glob("*/comm")]
+    return len(names) - names.count(_HARMLESS_THREAD)
 
 
 def _descriptors() -> set[tuple[str, str]]:
