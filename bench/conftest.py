@@ -11,7 +11,7 @@ import tests.conftest  # noqa: F401  (switches off third-party telemetry)
 from bench import tables
 from bench.contenders import Arena
 from bench.results import FULL_RUN, PARTIAL_RUN, Results, describe_machine
-from bench.trial import Trial
+from bench.trial import Trial, workload_of
 from broker.console.process import prepare_to_serve
 
 RESULTS = pytest.StashKey[Results]()
@@ -22,19 +22,43 @@ def pytest_addoption(parser):
     group.addoption("--quick", action="store_true", help="one small round of each workload, whose figures mean little")
     group.addoption("--ours", action="store_true", help="leave out the peers")
     group.addoption("--results", type=Path, metavar="FILE", help=f"default: {FULL_RUN.name} or {PARTIAL_RUN.name}")
+    group.addoption("--resume", action="store_true", help="run only the workloads that a broken-off run left out")
 
 
 def pytest_configure(config):
     config.option.benchmark_columns = ["median", "rounds"]
+    reduced = config.getoption("quick") or config.getoption("ours")
+    results = Results(describe_machine(), reduced)
+    if config.getoption("resume"):
+        results = _resumed(results, _unfinished_path(config))
+    config.stash[RESULTS] = results
+
+
+def _unfinished_path(config) -> Path:
+    return config.getoption("results") or PARTIAL_RUN
+
+
+def _resumed(fresh: Results, path: Path) -> Results:
+    if not path.is_file():
+        raise pytest.UsageError(f"there is no {path} to resume. Leave out --resume.")
+    earlier = Results.load(path)
+    if (earlier.machine["commit"], earlier.reduced) != (fresh.machine["commit"], fresh.reduced):
+        raise pytest.UsageError(f"{path} is of another commit or scale. Leave out --resume.")
+    return earlier
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if workload_of(item.name) in config.stash[RESULTS].workloads:
+            item.add_marker(pytest.mark.skip(reason="the run that is resumed has it"))
 
 
 @pytest.fixture(scope="session")
 def trial(pytestconfig):
     quick, ours_only = pytestconfig.getoption("quick"), pytestconfig.getoption("ours")
-    pytestconfig.stash[RESULTS] = results = Results(describe_machine(), reduced=quick or ours_only)
     prepare_to_serve()  # the load generator needs descriptors too, and its collector's pauses would read as latency
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        yield Trial(runner, results, quick, ours_only)
+        yield Trial(runner, pytestconfig.stash[RESULTS], _unfinished_path(pytestconfig), quick, ours_only)
 
 
 @pytest.fixture
@@ -51,7 +75,8 @@ def shared_arena(tmp_path_factory):
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
-    if (results := config.stash.get(RESULTS, None)) and results.workloads:
+    results = config.stash[RESULTS]
+    if results.workloads:
         path = config.getoption("results") or (FULL_RUN if results.is_full else PARTIAL_RUN)
         results.save(path)
         for workload in results.workloads:

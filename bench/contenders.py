@@ -47,14 +47,22 @@ class Arena:
     async def in_process(self) -> Contender:
         return await _peer(gym=self._as_gym_would(["-m", "bench.servers.in_process"], _gym_config()))
 
-    async def forwarder(self, capacity: int, *, workshop: bool = False) -> Contender:
+    async def forwarder(self, capacity: int, **settings: object) -> Contender:
         port = free_port()
-        tallies = ["-m", "bench.servers.behind_openenv", str(port), str(capacity)]
-        far = bundle_server(capacity=capacity) if workshop else Server(port, tallies, self._variables)
+        far = Server(port, ["-m", "bench.servers.behind_openenv", str(port), str(capacity)], self._variables)
+        return await self._forwarding_to(far, **settings)
+
+    async def semaphore(self, slots: int, *, early_seed: bool = False) -> Contender:
+        # The far server has room to spare, so that a seed is never refused while the last episode's socket closes.
+        return await self.forwarder(2 * slots, slots=slots, early_seed=early_seed)
+
+    async def bundle_forwarder(self, capacity: int, bundle: Path) -> Contender:
+        return await self._forwarding_to(bundle_server(str(bundle), capacity=capacity))
+
+    async def _forwarding_to(self, far: Server, **settings: object) -> Contender:
         self._cleanup.enter_context(far)
-        url = f"http://127.0.0.1:{far.port}"
-        near = self._as_gym_would(["-m", "bench.servers.forwarder"], _gym_config(openenv_url=url))
-        return await _peer(gym=near, openenv=far)
+        config = _gym_config(openenv_url=f"http://127.0.0.1:{far.port}", **settings)
+        return await _peer(gym=self._as_gym_would(["-m", "bench.servers.forwarder"], config), openenv=far)
 
     async def ours(self, capacity: int, *flags: str, source: str = TALLY) -> Contender:
         broker = await self.stack.broker(f"--capacity={capacity}", *flags, source=source)
@@ -108,7 +116,7 @@ async def until_slots(broker, slots: int) -> None:
     await until(offered, f"{slots} slots")
 
 
-def _gym_config(**settings: str) -> dict:
+def _gym_config(**settings: object) -> dict:
     return {"peer": {"resources_servers": {"peer": {"entrypoint": "app.py", "domain": "agent", **settings}}}}
 
 

@@ -4,25 +4,33 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from bench.results import PEERS, Results, label
+from bench.results import PEERS, WORKLOADS, Results, label
 from bench.tables import number
 
 _PEER, _OURS = "#9aa5b1", "#2f7d5b"
 
 PLOTS = {
+    "episodes": (
+        ("workshop_at_once", "whole_cpu_ms", "Workshop, 32 at once: CPU an episode, ms"),
+        ("workshop_at_once", "seconds", "Workshop, 32 at once: seconds"),
+        ("workshop_in_turn", "whole_cpu_ms", "Workshop, alone: CPU an episode, ms"),
+        ("workshop_in_turn", "p50_ms", "Workshop, alone: median episode, ms"),
+        ("fork_start", "ready_cpu_ms", "An environment's start: CPU, ms"),
+        ("fork_start", "ready_ms", "An environment's start: time, ms"),
+    ),
     "overhead": (
         ("call_256", "cpu_ms", "A call, 256 at once: server CPU, ms"),
         ("call_alone", "p50_ms", "A call, alone: median latency, ms"),
         ("rollout_256", "cpu_ms", "A rollout, 256 at once: server CPU, ms"),
-        ("rollout_4096", "cpu_ms", "A rollout, 4,096 at once: server CPU, ms"),
+        ("rollout_alone", "cpu_ms", "A rollout, alone: server CPU, ms"),
         ("large_verify", "cpu_ms", "A 1 MB verify: server CPU, ms"),
-        ("rollout_4096", "peak_mb", "4,096 at once: peak memory, MB"),
+        ("rollout_256", "peak_mb", "256 at once: peak memory, MB"),
     ),
     "scheduling": (
-        ("grpo_step", "seconds", "A GRPO step: seconds (dashed: ideal)"),
+        ("grpo_long_turns", "seconds", "GRPO, 2 s turns: seconds (dashed: ideal)"),
+        ("grpo_step", "seconds", "GRPO, 0.2 s turns: seconds"),
         ("two_jobs", "seconds", "Two uneven jobs: seconds"),
-        ("workshop_in_turn", "seconds", "Workshop, one at a time: seconds for 8"),
-        ("workshop_at_once", "seconds", "Workshop, 32 at once: seconds"),
+        ("four_workers", "seconds", "More workers: seconds"),
     ),
 }
 
@@ -30,7 +38,7 @@ PLOTS = {
 def draw(results: Results, folder: Path) -> None:
     for name, panels in PLOTS.items():
         rows = len(panels) // 2
-        figure = Figure(figsize=(11, 2.2 * rows), layout="constrained")
+        figure = Figure(figsize=(13, 2.2 * rows), layout="constrained")
         for axes, (workload, measure, title) in zip(figure.subplots(rows, 2).flat, panels, strict=True):
             axes.set_title(title, loc="left", fontsize=11)
             if workload in results.workloads:
@@ -47,7 +55,7 @@ def _bars(axes, results: Results, workload: str, measure: str) -> None:
         whisker = [[median - min(rounds)], [max(rounds) - median]] if len(rounds) > 1 else None
         axes.barh(place, median, xerr=whisker, color=_PEER if contender in (*PEERS, "half_pools") else _OURS)
         axes.annotate(number(median), (max(rounds), place), xytext=(4, 0), textcoords="offset points", va="center")
-    if workload == "grpo_step":
+    if "ideal_seconds" in WORKLOADS[workload]:
         axes.axvline(results.median(workload, "ours", "ideal_seconds"), color="black", linestyle="--", linewidth=1)
     axes.set_yticks(range(len(contenders)), map(label, contenders))
     axes.set_xticks([])

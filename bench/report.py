@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from bench import plots, sizing, tables
-from bench.results import FULL_RUN, ROOT, WORKLOADS, NotRun, Results
+from bench.results import FEWEST_ROUNDS, FULL_RUN, ROOT, WORKLOADS, NotRun, Results
 
 PAGE = ROOT / "docs/performance.md"
 
@@ -45,8 +45,13 @@ def main() -> None:
         if not path.is_file():
             sys.exit(f"error: there is no {path}. {fix}")
     results = Results.load(options.results)
-    if options.page.resolve() == PAGE.resolve() and not results.is_full:
-        sys.exit(f"error: {options.results} is not a full run. Run `make bench`, or give --page a copy of the page.")
+    if options.page.resolve() == PAGE.resolve():
+        fix = "Run `make bench`, or give --page a copy of the page."
+        if not results.is_full:
+            sys.exit(f"error: {options.results} is not a full run. {fix}")
+        short = results.short_of_rounds()
+        if short:
+            sys.exit(f"error: {options.results} has fewer than {FEWEST_ROUNDS} rounds of {', '.join(short)}. {fix}")
     publish(results, options.page)
     print(f"wrote {options.page} and {options.page.with_suffix('')}/")
 

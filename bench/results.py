@@ -17,13 +17,26 @@ import psutil
 ROOT = Path(__file__).parent.parent
 FULL_RUN, PARTIAL_RUN = ROOT / ".benchmarks/results.json", ROOT / ".benchmarks/partial.json"
 
-PEERS = {"bare": "(a) bare FastAPI", "in_process": "(b) Gym, in process", "forwarder": "(c) Gym to OpenEnv"}
+FEWEST_ROUNDS = 3
+"""Of any figure that the docs quote."""
+
+PEERS = {
+    "bare": "(a) bare FastAPI",
+    "in_process": "(b) Gym, in process",
+    "forwarder": "(c) Gym to OpenEnv",
+    "short_poll": "(c) with a short poll",
+    "semaphore": "(c) with a semaphore",
+    "early_seed": "(c) with a semaphore and an early seed",
+    "interpreter": "a new interpreter",
+}
 LABELS = PEERS | {
     "ours": "(d) ours",
     "exported": "(d) ours, exported app.py",
     "ours_at_256": "(d) ours, 256 at once",
     "pooled": "(d) ours, over 1,024 connections",
     "single_worker": "(d) ours, --workers 1",
+    "episode_api": "(d) ours, --episode-api",
+    "fork": "(d) ours, --sandbox fork",
     "released": "(d) ours, the latest release",
     "no_journal": "(d) ours, --no-journal",
     "replay": "(d) ours, --replay",
@@ -34,8 +47,13 @@ LABELS = PEERS | {
 _COST = ("cpu_ms", "load_cpu_ms", "per_second", "p50_ms", "p99_ms", "peak_mb")
 _BY_PROCESS = ("cpu_ms", "facade_cpu_ms", "broker_cpu_ms", "worker_cpu_ms", "per_second")
 _BROKER = ("broker_cpu_ms", "ceiling_per_second", "per_second", "p99_ms", "tcp_connections", "broker_peak_mb")
-_WORKSHOP = ("count", "seconds", "p50_ms", "cpu_ms", "machine_cpu_ms", "peak_mb")
+_WORKSHOP = ("whole_cpu_ms", "cpu_ms", "machine_cpu_ms", "count", "seconds", "p50_ms", "peak_mb")
 WORKLOADS = {
+    "workshop_in_turn": _WORKSHOP,
+    "workshop_at_once": _WORKSHOP,
+    "workshop_warm": ("first_call_ms", "episode_mb"),
+    "fork_start": ("ready_ms", "ready_cpu_ms", "episode_mb", "count"),
+    "fork_open": ("whole_cpu_ms", "cpu_ms", "machine_cpu_ms", "open_at_once", "episode_mb", "seconds"),
     "call_alone": _COST,
     "call_256": _COST,
     "rollout_alone": _COST,
@@ -48,15 +66,13 @@ WORKLOADS = {
     "restart": ("seconds", "count", "journal_mb"),
     "busy_slots": ("busy_percent", "episode_ms", "seconds"),
     "grpo_step": ("seconds", "ideal_seconds", "late_percent", "busy_percent", "cpu_ms"),
+    "grpo_long_turns": ("seconds", "ideal_seconds", "late_percent"),
     "two_jobs": ("seconds", "large_job_seconds", "small_job_seconds"),
     "four_workers": ("seconds", "per_second"),
     "saturation_call": _BROKER,
     "saturation_rollout": _BROKER,
-    "workshop_in_turn": _WORKSHOP,
-    "workshop_at_once": _WORKSHOP,
-    "workshop_warm": ("first_call_ms", "episode_mb"),
 }
-"""Every workload, with the figures that its table shows. The first is the one whose spread is given."""
+"""Every workload, with the figures that its table shows. Spread is given for the first, and for seconds."""
 
 _PACKAGES = ("nemo-gym", "openenv", "agentenv-framework", "grpcio", "fastapi", "uvicorn", "aiohttp")
 
@@ -84,6 +100,9 @@ class Results:
     @property
     def is_full(self) -> bool:
         return not self.reduced and self.workloads.keys() == WORKLOADS.keys()
+
+    def short_of_rounds(self) -> list[str]:
+        return [name for name, found in self.workloads.items() if min(map(len, found.values())) < FEWEST_ROUNDS]
 
     def rounds(self, workload: str, contender: str, figure: str) -> list[float]:
         try:

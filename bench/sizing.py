@@ -21,7 +21,7 @@ def _fleets(results: Results) -> str:
     lone, opened = partial(results.median, "rollout_alone", "ours"), partial(results.median, "open_episodes", "ours")
     facade_ms = lone("facade_cpu_ms") + results.median("large_verify", "ours", "facade_cpu_ms")
     broker_ms = results.median("saturation_rollout", "many_connections", "broker_cpu_ms")
-    workshop_ms = results.median("workshop_at_once", "ours", "machine_cpu_ms")
+    workshop_ms = results.median("workshop_at_once", "ours", "whole_cpu_ms")
     episode_mb = results.median("workshop_warm", "warm", "episode_mb")
 
     def memory(part, episodes):
@@ -43,7 +43,7 @@ def _fleets(results: Results) -> str:
     headings = ["GPU nodes", "Episodes in play", "Rollouts a second", "Each facade", "The broker", "Workshop's workers"]
     costs = (
         f"A rollout is taken to hold its slot for {ROLLOUT_SECONDS} s, and to cost {number(facade_ms)} ms of CPU in "
-        f"the facade and {number(broker_ms)} ms in the broker. A workshop episode costs {number(workshop_ms / 1000)} s "
+        f"the facade and {number(broker_ms)} ms in the broker. A workshop episode costs {number(workshop_ms)} ms "
         f"of CPU and {number(episode_mb)} MB on its worker's host."
     )
     return f"{markdown(headings, rows)}\n\n{costs}"

@@ -11,7 +11,11 @@ HEADINGS = {
     "facade_cpu_ms": "Facade, ms",
     "broker_cpu_ms": "Broker CPU, ms",
     "worker_cpu_ms": "Worker, ms",
-    "machine_cpu_ms": "With environments, ms",
+    "whole_cpu_ms": "CPU with environments, ms",
+    "machine_cpu_ms": "Whole machine, ms",
+    "ready_ms": "Time to ready, ms",
+    "ready_cpu_ms": "CPU to ready, ms",
+    "open_at_once": "Open at once",
     "load_cpu_ms": "Load generator, ms",
     "per_second": "Per second",
     "ceiling_per_second": "Per second of one core",
@@ -55,11 +59,17 @@ def figures(results: Results, workload: str) -> str:
         raise NotRun(workload)
     names, rows = WORKLOADS[workload], []
     for contender, rounds in results.workloads[workload].items():
-        cells = [number(results.median(workload, contender, name)) if name in rounds[0] else "" for name in names]
-        if min(spread := results.rounds(workload, contender, names[0])) != max(spread):
-            cells[0] += f" ({number(min(spread))} to {number(max(spread))})"
+        cells = [_cell(results, workload, contender, name) if name in rounds[0] else "" for name in names]
         rows.append([label(contender), *cells, str(len(rounds))])
     return markdown(["", *(HEADINGS[name] for name in names), "Rounds"], rows)
+
+
+def _cell(results: Results, workload: str, contender: str, figure: str) -> str:
+    rounds = results.rounds(workload, contender, figure)
+    median = number(results.median(workload, contender, figure))
+    if figure in (WORKLOADS[workload][0], "seconds") and min(rounds) != max(rounds):
+        return f"{median} ({number(min(rounds))} to {number(max(rounds))})"
+    return median
 
 
 def targets(results: Results) -> str:

@@ -29,8 +29,10 @@ def _ratio(top, bottom, figure="cpu_ms"):
     return lambda results, workload: results.median(workload, top, figure) / results.median(workload, bottom, figure)
 
 
-def _share_of_all_tasks(results, workload):
-    return sum(results.rounds(workload, "ours", "seconds")) / sum(results.rounds(workload, "forwarder", "seconds"))
+def _best_peer_ratio(figure, contender="ours"):
+    """The lower of the workshop's two peers, divided by ours."""
+    ratios = [_ratio(peer, contender, figure) for peer in ("forwarder", "short_poll")]
+    return lambda results, workload: min(ratio(results, workload) for ratio in ratios)
 
 
 def _longer_restart(results, workload):
@@ -39,6 +41,26 @@ def _longer_restart(results, workload):
 
 # fmt: off
 TARGETS = (
+    Target("workshop_at_once", "Workshop, CPU at 32 at once: the cheaper (c) ÷ ours (the goal is 5)",
+           _best_peer_ratio("whole_cpu_ms"), "at least", 4),
+    Target("workshop_at_once", "The same, with --episode-api", _best_peer_ratio("whole_cpu_ms", "episode_api")),
+    Target("workshop_in_turn", "Workshop, CPU one at a time: the cheaper (c) ÷ ours (the goal is 5)",
+           _best_peer_ratio("whole_cpu_ms"), "at least", 4),
+    Target("workshop_at_once", "Workshop, time for 32 at once: (c) with a short poll ÷ ours",
+           _ratio("short_poll", "ours", "seconds"), "at least", 3),
+    Target("workshop_at_once", "Workshop, time for 32 at once: ours ÷ (c)",
+           _ratio("ours", "forwarder", "seconds"), "at most", 1),
+    Target("workshop_at_once", "The same, with --workers 1", _ratio("single_worker", "forwarder", "seconds")),
+    Target("workshop_in_turn", "Workshop, time one at a time: ours ÷ (c)",
+           _ratio("ours", "forwarder", "seconds"), "at most", 0.5),
+    Target("workshop_in_turn", "The same, against a short poll", _ratio("ours", "short_poll", "seconds")),
+    Target("workshop_warm", "Workshop's first call: cold ÷ warm",
+           _ratio("cold", "warm", "first_call_ms"), "at least", 10),
+    Target("fork_start", "Time until an environment is ready: a new interpreter ÷ a fork",
+           _ratio("interpreter", "fork", "ready_ms"), "at least", 8),
+    Target("fork_start", "CPU until then: a new interpreter ÷ a fork",
+           _ratio("interpreter", "fork", "ready_cpu_ms"), "at least", 8),
+    Target("fork_open", "Forked episodes open at once", _median("fork", "open_at_once"), "at least", 512),
     Target("rollout_256", "CPU per rollout at 256: (c) ÷ ours", _ratio("forwarder", "ours"), "at least", 6),
     Target("rollout_256", "CPU per rollout at 256: (b) ÷ ours", _ratio("in_process", "ours"), "at least", 4),
     Target("rollout_256", "CPU per rollout at 256: exported ÷ ours", _ratio("exported", "ours"), "at most", 1.15),
@@ -56,19 +78,17 @@ TARGETS = (
     Target("journal", "CPU per rollout: --replay ÷ no journal", _ratio("replay", "no_journal")),
     Target("restart", "Seconds that 100,000 finished episodes add to a restart", _longer_restart, "under", 3),
     Target("busy_slots", "Slots busy while a queue exists, %", _median("ours", "busy_percent"), "at least", 97),
-    Target("grpo_step", "GRPO step past its ideal, %: ours", _median("ours", "late_percent"), "at most", 5),
-    Target("grpo_step", "GRPO step past its ideal, %: (c)", _median("forwarder", "late_percent")),
+    Target("grpo_long_turns", "GRPO step of 2 s turns past its ideal, %: ours",
+           _median("ours", "late_percent"), "at most", 5),
+    Target("grpo_long_turns", "The same: (c) with a semaphore", _median("semaphore", "late_percent")),
+    Target("grpo_long_turns", "The same: (c) with a semaphore and an early seed",
+           _median("early_seed", "late_percent")),
+    Target("grpo_step", "GRPO step of 0.2 s turns past its ideal, %: ours",
+           _median("ours", "late_percent"), "at most", 5),
     Target("two_jobs", "Time for two jobs: half pools ÷ one pool", _ratio("half_pools", "one_pool", "seconds")),
     Target("four_workers", "Time: one worker ÷ four", _ratio("one_worker", "four_workers", "seconds"), "at least", 3.6),
     Target("saturation_call", "Connections held by one broker",
            _median("many_connections", "tcp_connections"), "at least", 320),
     Target("saturation_call", "The broker's CPU per call there, ms", _median("many_connections", "broker_cpu_ms")),
-    Target("workshop_in_turn", "Workshop, one at a time: ours ÷ (c)", _share_of_all_tasks, "at most", 0.5),
-    Target("workshop_at_once", "Workshop, all at once: ours ÷ (c)",
-           _ratio("ours", "forwarder", "seconds"), "at most", 1),
-    Target("workshop_at_once", "Workshop, all at once: ours with --workers 1 ÷ (c)",
-           _ratio("single_worker", "forwarder", "seconds")),
-    Target("workshop_warm", "Workshop's first call: cold ÷ warm",
-           _ratio("cold", "warm", "first_call_ms"), "at least", 10),
 )
 # fmt: on

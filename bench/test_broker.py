@@ -85,7 +85,7 @@ def test_saturation(trial, benchmark, fleets, load):
             figures = await load(await broker_meter(broker), clients * (players // count), trial.size(1, 0.2))
         return figures | {"tcp_connections": len(sockets), "ceiling_per_second": 1000 / figures["broker_cpu_ms"]}
 
-    trial.compare(benchmark, fleets, play, rounds=3)
+    trial.compare(benchmark, fleets, play)
 
 
 def test_restart(trial, benchmark, arena):
@@ -120,4 +120,4 @@ def test_restart(trial, benchmark, arena):
         empty_journal=partial(stopped_after, "empty", 0),
         long_journal=partial(stopped_after, "long", trial.size(100_000, 1000)),
     )
-    trial.compare(benchmark, brokers, play, rounds=3)
+    trial.compare(benchmark, brokers, play)

@@ -1,18 +1,21 @@
 """What the servers themselves cost, with an environment that costs nothing."""
 
+import contextlib
 from functools import partial
 
 import orjson
 import pytest
 
+from bench.contenders import Arena
 from bench.load import Rollout, WrongReward, repeat, together
-from bench.results import PEERS
 from bench.transcripts import tally_row, training_response
 from tests.stack import gym_session
 
 GYMS_CONNECTIONS = 1024
 CAPACITY = 8192
 """Above any load here, so that nothing queues."""
+TOO_SLOW_AT_4096 = ("in_process", "forwarder")
+"""Their rounds would take as long as half of all the rest."""
 
 
 async def rollouts(contender, players, seconds):
@@ -53,17 +56,17 @@ def test_call_alone(trial, benchmark, contenders):
 
 
 def test_rollout_alone(trial, benchmark, contenders):
-    trial.compare(benchmark, contenders, partial(rollouts, players=1, seconds=0.3), rounds=3)
+    trial.compare(benchmark, contenders, partial(rollouts, players=1, seconds=0.3))
 
 
 def test_call_256(trial, benchmark, contenders):
     play = partial(calls, players=trial.size(256, 32), seconds=trial.size(0.8, 0.2))
-    trial.compare(benchmark, contenders, play, rounds=3)
+    trial.compare(benchmark, contenders, play)
 
 
 def test_rollout_256(trial, benchmark, contenders):
     play = partial(rollouts, players=trial.size(256, 32), seconds=trial.size(1.2, 0.2))
-    trial.compare(benchmark, contenders, play, rounds=3)
+    trial.compare(benchmark, contenders, play)
 
 
 def test_large_verify(trial, benchmark, contenders):
@@ -86,7 +89,7 @@ def test_large_verify(trial, benchmark, contenders):
             await together(rollout.add() for rollout in opened)
             return await contender.meter.measure(in_waves(opened)) | {"body_mb": len(encoded) / 1e6}
 
-    trial.compare(benchmark, contenders, play, rounds=3)
+    trial.compare(benchmark, contenders, play)
 
 
 def test_journal(trial, benchmark, arena):
@@ -108,16 +111,15 @@ def test_release(trial, benchmark, arena):
 def test_rollout_4096(trial, benchmark, contenders):
     """After the others that share these processes, which keep the memory that it makes them take."""
     many, few = trial.size((4096, 256), (64, 16))
-    entrants = {name: (contender, many, 0) for name, contender in contenders.items()}
+    entrants = {name: (contender, many, 0) for name, contender in contenders.items() if name not in TOO_SLOW_AT_4096}
     entrants["ours_at_256"] = (contenders["ours"], few, trial.size(1.2, 0.2))
-    trial.compare(benchmark, entrants, lambda entrant: rollouts(*entrant), rounds=3, once={*PEERS, "exported"})
+    trial.compare(benchmark, entrants, lambda entrant: rollouts(*entrant))
 
 
-def test_open_episodes(trial, benchmark, arena):
+def test_open_episodes(trial, benchmark, tmp_path_factory):
     count = trial.size(16384, 512)
 
-    async def play(entrant):
-        contender, connections = entrant
+    async def hold_open(contender, connections):
         async with gym_session(connections) as session:
             opened = [Rollout(session, contender, tally_row(number)) for number in range(count)]
 
@@ -133,7 +135,11 @@ def test_open_episodes(trial, benchmark, arena):
             figures[f"{part}_mb_per_1000"] = (figures[f"{part}_peak_mb"] - before) * 1000 / count
         return figures | {"mb_per_1000": figures["facade_mb_per_1000"] + figures["broker_mb_per_1000"]}
 
-    # One round, since a second would reuse the first one's memory.
-    started = warmed_up(trial, trial.start(ours=partial(arena.ours, count), pooled=partial(arena.ours, count)))
-    entrants = {"ours": (started["ours"], 0), "pooled": (started["pooled"], GYMS_CONNECTIONS)}
-    trial.compare(benchmark, entrants, play, rounds=1)
+    async def play(connections):
+        """On new processes, since old ones would reuse the last round's memory."""
+        with contextlib.closing(Arena(tmp_path_factory.mktemp("arena"))) as arena:
+            contender = await arena.ours(count)
+            await rollouts(contender, 8, 0.2)
+            return await hold_open(contender, connections)
+
+    trial.compare(benchmark, {"ours": 0, "pooled": GYMS_CONNECTIONS}, play)

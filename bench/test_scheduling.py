@@ -4,10 +4,13 @@ import asyncio
 import statistics
 from functools import partial
 
+import pytest
+
 from bench.contenders import TALLY, until_slots
 from bench.load import Rollout, together
 from bench.schedule import ideal_seconds, slot_use, training_step
 from bench.transcripts import tally_row
+from broker.client import Client
 from tests.stack import gym_session, until
 
 
@@ -48,46 +51,82 @@ def test_busy_slots(trial, benchmark, arena):
         figures = await waiting_rollouts(contender, count, 0.2, "timed")
         return figures | await as_the_environment_saw(arena, count, slots)
 
-    trial.compare(benchmark, warmed_up(trial, trial.start(ours=partial(arena.ours, slots))), play, rounds=3)
+    trial.compare(benchmark, warmed_up(trial, trial.start(ours=partial(arena.ours, slots))), play)
 
 
-def test_grpo_step(trial, benchmark, arena):
-    tasks, slots = trial.size((32, 64), (2, 8))
-    plans = training_step(tasks, generations=8, turns=5, median_turn=0.2)
+@pytest.fixture(scope="module")
+def queues(trial, shared_arena):
+    slots = trial.size(64, 8)
+    started = trial.start(
+        forwarder=partial(shared_arena.forwarder, slots),
+        semaphore=partial(shared_arena.semaphore, slots),
+        early_seed=partial(shared_arena.semaphore, slots, early_seed=True),
+        ours=partial(shared_arena.ours, slots),
+    )
+    return warmed_up(trial, started), slots
+
+
+async def play_step(contender, plans, slots):
+    async with gym_session() as session:
+        figures = await contender.meter.measure(together(follow(session, contender, plan) for plan in plans))
     ideal = ideal_seconds(plans, slots)
+    return figures | {"ideal_seconds": ideal, "late_percent": 100 * (figures["seconds"] / ideal - 1)}
+
+
+def test_grpo_step(trial, benchmark, shared_arena, queues):
+    contenders, slots = queues
+    plans = training_step(trial.size(32, 2), generations=8, turns=5, median_turn=0.2)
 
     async def play(contender):
-        async with gym_session() as session:
-            figures = await contender.meter.measure(together(follow(session, contender, plan) for plan in plans))
-        late = {"ideal_seconds": ideal, "late_percent": 100 * (figures["seconds"] / ideal - 1)}
-        return figures | late | await as_the_environment_saw(arena, len(plans), slots)
+        figures = await play_step(contender, plans, slots)
+        return figures | await as_the_environment_saw(shared_arena, len(plans), slots)
 
-    started = trial.start(forwarder=partial(arena.forwarder, slots), ours=partial(arena.ours, slots))
-    trial.compare(benchmark, warmed_up(trial, started), play, rounds=3, once={"forwarder"})
+    trial.compare(benchmark, contenders, play)
+
+
+def test_grpo_long_turns(trial, benchmark, queues):
+    """These overlap: only their launches are busy, and the stagger parts those. Retries would be busy throughout."""
+    contenders, slots = queues
+    waiting = {name: contender for name, contender in contenders.items() if name != "forwarder"}
+    plans = training_step(trial.size(32, 2), generations=8, turns=5, median_turn=trial.size(2, 0.2))
+    trial.compare(benchmark, waiting, partial(play_step, plans=plans, slots=slots), stagger=trial.size(3, 0.2))
+
+
+async def scored_for(job, facade):
+    (bundle,) = (await Client(facade.broker).status())["bundles"]
+    return sum(listed["usage"]["scored"] for listed in bundle["jobs"] if listed["name"] == job)
+
+
+async def play_job(job, facade, plans):
+    """Returns its seconds. Only its own facade names the job, so the broker's count shows where the rollouts went."""
+    before = await scored_for(job, facade)
+    async with gym_session() as session:
+        latencies = await together(follow(session, facade, plan, "timed") for plan in plans)
+    scored = await scored_for(job, facade) - before
+    assert scored == len(plans), f"the {job} job played {len(plans)} rollouts, but its broker scored {scored} for it"
+    return max(latencies)
 
 
 def test_two_jobs(trial, benchmark, arena):
     tasks, slots = trial.size((32, 64), (4, 8))
     plans = training_step(tasks, generations=8, turns=3, median_turn=0.12)
-    small, large = plans[: len(plans) // 8], plans[len(plans) // 8 :]
+    jobs = {"large": plans[len(plans) // 8 :], "small": plans[: len(plans) // 8]}
 
-    async def one_pool():
-        broker = await arena.stack.broker(f"--capacity={slots}", source=TALLY)
-        return await asyncio.gather(*(arena.facade(broker, f"--job={job}") for job in ("large", "small")))
+    async def pool(capacity, *names):
+        broker = await arena.stack.broker(f"--capacity={capacity}", source=TALLY)
+        return {job: await arena.facade(broker, f"--job={job}") for job in names}
 
     async def half_pools():
-        return await asyncio.gather(arena.ours(slots // 2), arena.ours(slots // 2))
+        return await pool(slots // 2, "large") | await pool(slots // 2, "small")
 
     async def play(facades):
-        async with gym_session() as session:
-            jobs = [
-                together(follow(session, facade, plan, "timed") for plan in job)
-                for facade, job in zip(facades, (large, small), strict=True)
-            ]
-            seconds = [max(latencies) for latencies in await asyncio.gather(*jobs)]
-        return {"seconds": max(seconds), "large_job_seconds": seconds[0], "small_job_seconds": seconds[1]}
+        large, small = await asyncio.gather(*(play_job(job, facades[job], jobs[job]) for job in jobs))
+        return {"seconds": max(large, small), "large_job_seconds": large, "small_job_seconds": small}
 
-    trial.compare(benchmark, trial.start(half_pools=half_pools, one_pool=one_pool), play, rounds=2)
+    started = trial.start(half_pools=half_pools, one_pool=partial(pool, slots, *jobs))
+    for facades in started.values():
+        warmed_up(trial, facades)
+    trial.compare(benchmark, started, play)
 
 
 def test_four_workers(trial, benchmark, arena):
@@ -102,4 +141,4 @@ def test_four_workers(trial, benchmark, arena):
 
     started = trial.start(one_worker=partial(by_hand, 1), four_workers=partial(by_hand, 4))
     play = partial(waiting_rollouts, count=count, seconds=0.3, split="instant")
-    trial.compare(benchmark, warmed_up(trial, started), play, rounds=2)
+    trial.compare(benchmark, warmed_up(trial, started), play)

@@ -1,12 +1,15 @@
 """The example bundle on real AgentEnv. A task must earn the same reward whoever serves it, every time."""
 
+import json
+import shutil
 import time
 from functools import partial
 
 import pytest
 
+from bench.family import measure_whole
 from bench.load import Rollout, check_reward, together
-from bench.meter import machine_cpu_seconds, megabytes
+from bench.meter import anonymous_megabytes
 from bench.transcripts import response, row
 from broker.client import Client
 from broker.episodes import Task
@@ -15,6 +18,9 @@ from examples.stock import WORKSHOP
 from tests.stack import gym_session, until
 
 TASKS = 32
+EPISODES = {"in_turn": 6, "at_once": TASKS}
+SHORT_POLL = {"in_turn": 0.05, "at_once": 0.5}
+"""Seconds: the peer's fastest, of values from 0.002 to 2. A poll is costly, so a busy server wants fewer."""
 TOOLS = ["view", "book", "cancel", "end_turn"]
 
 
@@ -43,62 +49,69 @@ async def until_slots_are(contender, **wanted):
         slots = (await Client(contender.broker).status())["bundles"][0]["usage"]["slots"]
         return {state: count for state, count in slots.items() if count} == wanted
 
-    if contender.broker:
-        await until(reached, f"slots {wanted}")
+    await until(reached, f"slots {wanted}")
 
 
-async def measure(contender, load):
-    """Adds the CPU of the environments' own processes, which only the whole machine's account shows."""
-    before = machine_cpu_seconds()
-    figures = await contender.meter.measure(load)
-    await until_slots_are(contender)
-    return figures | {"machine_cpu_ms": (machine_cpu_seconds() - before) * 1000 / figures["count"]}
+def polling_every(seconds, folder):
+    """A copy of the workshop in which AgentEnv asks this often whether a turn has ended."""
+    copy = shutil.copytree(WORKSHOP, folder / WORKSHOP.name)
+    for path in copy.glob("tasks/*.json"):
+        steps = json.loads(path.read_text())
+        for step in steps:
+            if step["type"] == "prompt_agent":
+                step["poll_interval_seconds"] = seconds
+        path.write_text(json.dumps(steps))
+    return copy
 
 
-def start_ours(arena, *flags):
-    return arena.ours(TASKS, "--reward=value", *flags, source=str(WORKSHOP))
+async def at_once(contender, rewards, count):
+    async with gym_session() as session:
+        return await together(play_task(session, contender, rewards, index) for index in range(count))
 
 
-def warmed_up(trial, contenders, rewards):
-    """A first episode pays for AgentEnv's lazy imports."""
+async def in_turn(contender, rewards, count):
+    latencies = []
+    async with gym_session() as session:
+        for index in range(count):
+            latencies += await together([play_task(session, contender, rewards, index)])
+    return latencies
 
-    async def play():
-        async with gym_session() as session:
-            await together(play_task(session, contender, rewards, 0) for contender in contenders.values())
 
-    trial.runner.run(play())
-    return contenders
+async def warmed_up(starting, rewards):
+    """Each worker's first episode pays for AgentEnv's lazy imports."""
+    contender = await starting
+    await at_once(contender, rewards, 4)
+    return contender
+
+
+def start_ours(arena, rewards, *flags):
+    return warmed_up(arena.ours(TASKS, "--reward=value", *flags, source=str(WORKSHOP)), rewards)
+
+
+def start_peer(arena, rewards, bundle):
+    return warmed_up(arena.bundle_forwarder(TASKS, bundle), rewards)
 
 
 @pytest.fixture(scope="module")
 def contenders(trial, shared_arena, rewards):
-    started = trial.start(
-        forwarder=partial(shared_arena.forwarder, TASKS, workshop=True),
-        ours=partial(start_ours, shared_arena),
-        single_worker=partial(start_ours, shared_arena, "--workers=1"),
+    return trial.start(
+        forwarder=partial(start_peer, shared_arena, rewards, WORKSHOP),
+        ours=partial(start_ours, shared_arena, rewards),
+        single_worker=partial(start_ours, shared_arena, rewards, "--workers=1"),
+        episode_api=partial(start_ours, shared_arena, rewards, "--episode-api"),
     )
-    return warmed_up(trial, started, rewards)
 
 
-def test_workshop_in_turn(trial, benchmark, contenders, rewards):
-    """Each round is a different quarter of the tasks."""
-    rounds, each = 4, trial.size(TASKS // 4, 1)
-    entrants = {name: (contenders[name], iter(range(TASKS))) for name in contenders if name != "single_worker"}
+@pytest.mark.parametrize("load", [in_turn, at_once], ids=["in_turn", "at_once"])
+def test_workshop(trial, benchmark, arena, contenders, rewards, load):
+    count = trial.size(EPISODES[load.__name__], 2)
+    bundle = polling_every(SHORT_POLL[load.__name__], arena.stack.folder)
+    entrants = trial.start(short_poll=partial(start_peer, arena, rewards, bundle)) | contenders
 
-    async def in_turn(contender, indexes):
-        async with gym_session() as session:
-            return [(await together([play_task(session, contender, rewards, next(indexes))]))[0] for _ in range(each)]
-
-    trial.compare(benchmark, entrants, lambda entrant: measure(entrant[0], in_turn(*entrant)), rounds)
-
-
-def test_workshop_at_once(trial, benchmark, contenders, rewards):
     async def play(contender):
-        async with gym_session() as session:
-            tasks = range(trial.size(TASKS, 2))
-            return await measure(contender, together(play_task(session, contender, rewards, i) for i in tasks))
+        return await measure_whole(contender.meter, load(contender, rewards, count))
 
-    trial.compare(benchmark, contenders, play, rounds=1)
+    trial.compare(benchmark, entrants, play)
 
 
 def test_workshop_warm(trial, benchmark, contenders, rewards):
@@ -108,13 +121,13 @@ def test_workshop_warm(trial, benchmark, contenders, rewards):
         figures = {}
         await until_slots_are(ours)
         if warm:
-            before = megabytes("/proc/meminfo", "AnonPages")
+            before = anonymous_megabytes()
             await Client(ours.broker).warm(tasks=[Task("all", 1)], copies=copies)
             await until_slots_are(ours, warm=copies)
-            figures["episode_mb"] = (megabytes("/proc/meminfo", "AnonPages") - before) / copies
+            figures["episode_mb"] = (anonymous_megabytes() - before) / copies
         async with gym_session() as session:
             figures["first_call_ms"] = 1000 * await play_task(session, ours, rewards, 1)
             await together(play_task(session, ours, rewards, 1) for _ in range(copies - 1 if warm else 0))
         return figures
 
-    trial.compare(benchmark, {"cold": False, "warm": True}, play, rounds=3)
+    trial.compare(benchmark, {"cold": False, "warm": True}, play)

@@ -3,18 +3,21 @@
 import asyncio
 import gc
 import itertools
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from bench.meter import Figures
-from bench.results import PEERS, Results
+from bench.results import FEWEST_ROUNDS, PEERS, Results
 
 
 @dataclass(frozen=True)
 class Trial:
     runner: asyncio.Runner
     results: Results
+    path: Path
+    """Where the results are saved after each workload."""
     quick: bool
     ours_only: bool
 
@@ -35,20 +38,34 @@ class Trial:
         benchmark,
         entrants: Mapping[str, Any],
         play: Callable[[Any], Awaitable[Figures]],
-        rounds: int,
-        once: Collection[str] = (),
+        rounds: int = FEWEST_ROUNDS,
+        stagger: float | None = None,
     ) -> None:
-        """Records `play` of each entrant under the benchmark's name. Those in `once` are too slow for more rounds."""
+        """Records `play` of each entrant. With `stagger` they overlap, and start that many seconds apart."""
         found: dict[str, list[Figures]] = {name: [] for name in entrants}
-        numbers = itertools.count()
+        orders = itertools.cycle([list(entrants), list(reversed(entrants))])
+
+        async def record(name, delay=0):
+            await asyncio.sleep(delay)
+            found[name].append(await play(entrants[name]))
+
+        async def overlapping(order):
+            await asyncio.gather(*(record(name, place * stagger) for place, name in enumerate(order)))
 
         def one_round():
-            order = list(entrants) if next(numbers) % 2 == 0 else reversed(entrants)
-            for name in order:
-                if not (found[name] and name in once):
+            order = next(orders)
+            if stagger is None:
+                for name in order:
                     gc.collect()
-                    found[name].append(self.runner.run(play(entrants[name])))
+                    self.runner.run(record(name))
+            else:
+                self.runner.run(overlapping(order))
 
         benchmark.pedantic(one_round, rounds=self.size(rounds, 1))
         benchmark.extra_info.update(found)
-        self.results.workloads[benchmark.name.removeprefix("test_").replace("[", "_").removesuffix("]")] = found
+        self.results.workloads[workload_of(benchmark.name)] = found
+        self.results.save(self.path)
+
+
+def workload_of(test: str) -> str:
+    return test.removeprefix("test_").replace("[", "_").removesuffix("]")

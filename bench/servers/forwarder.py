@@ -3,6 +3,8 @@
 It speaks the tool protocol of `agent_env.openenv`, so it serves the tally and the workshop alike.
 """
 
+import asyncio
+
 import tenacity
 from fastapi import FastAPI, Request
 from fastapi.responses import PlainTextResponse
@@ -24,6 +26,10 @@ PATIENCE = 600
 
 class Config(BaseResourcesServerConfig):
     openenv_url: str
+    slots: int | None = None
+    """If given, seeds queue for this many on a semaphore. Otherwise they retry while the OpenEnv server is full."""
+    early_seed: bool = False
+    """Answers a seed at once, so that the model's first turn overlaps the wait and the deploy."""
 
 
 class Seed(BaseSeedSessionRequest):
@@ -32,17 +38,24 @@ class Seed(BaseSeedSessionRequest):
 
 
 class Session:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, slots: asyncio.Semaphore | None, seed: Seed) -> None:
         timeouts = {"connect_timeout_s": PATIENCE, "message_timeout_s": PATIENCE, "websocket_ping_interval_s": None}
         self.client = GenericEnvClient(url, **timeouts)
         self.last = None
+        self._slots = slots
+        self.opening = asyncio.create_task(self._open(seed))
+
+    async def _open(self, seed: Seed) -> None:
+        if self._slots:
+            await self._slots.acquire()
+        await self._reset(seed)
 
     # With jitter, and slowly enough that the refusals of a long queue do not starve the episodes in play.
     @tenacity.retry(
         retry=tenacity.retry_if_exception_message(match=".*CAPACITY_REACHED.*"),
         wait=tenacity.wait_random_exponential(multiplier=0.25, max=2),
     )
-    async def reset(self, seed: Seed) -> None:
+    async def _reset(self, seed: Seed) -> None:
         try:
             await self.client.connect()
             self.last = await self.client.reset(split=seed.split, index=seed.index)
@@ -51,25 +64,41 @@ class Session:
             raise
 
     async def call(self, tool: str, arguments: dict) -> str:
+        await self.opening
         self.last = await self.client.step({"type": "call_tool", "tool_name": tool, "arguments": arguments})
         seen = self.last.observation
         result = seen.get("result") or {}
         return str(result.get("data") or result.get("prompt") or seen.get("error") or "")
+
+    async def finish(self, reply: str) -> float | None:
+        try:
+            await self.opening
+            while not self.last.done:
+                await self.call("end_turn", {"response": reply})
+        finally:
+            if self._slots:
+                self._slots.release()
+            await self.client.close()
+        return self.last.reward
 
 
 class Forwarder(SimpleResourcesServer):
     ray_enabled = False
     config: Config
     sessions: dict = Field(default_factory=dict)
+    _slots: asyncio.Semaphore | None = None
 
     def setup_webserver(self) -> FastAPI:
+        if self.config.slots:
+            self._slots = asyncio.Semaphore(self.config.slots)
         app = super().setup_webserver()
         app.post("/{tool}")(self.call)
         return app
 
     async def seed_session(self, request: Request, body: Seed) -> BaseSeedSessionResponse:
-        session = Session(self.config.openenv_url)
-        await session.reset(body)
+        session = Session(self.config.openenv_url, self._slots, body)
+        if not self.config.early_seed:
+            await session.opening
         self.sessions[request.session[SESSION_ID_KEY]] = session
         return BaseSeedSessionResponse()
 
@@ -78,12 +107,7 @@ class Forwarder(SimpleResourcesServer):
 
     async def verify(self, request: Request, body: BaseVerifyRequest) -> BaseVerifyResponse:
         session = self.sessions.pop(request.session[SESSION_ID_KEY])
-        try:
-            while not session.last.done:
-                await session.call("end_turn", {"response": body.response.output_text})
-        finally:
-            await session.client.close()
-        reward = session.last.reward
+        reward = await session.finish(body.response.output_text)
         return BaseVerifyResponse(**body.model_dump(), reward=reward or 0, mask_sample=reward is None)
 
 

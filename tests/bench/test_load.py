@@ -2,9 +2,10 @@ import contextlib
 
 import pytest
 
-from bench.contenders import Arena
+from bench.contenders import TALLY, Arena
 from bench.load import Rollout, WrongReward
 from bench.schedule import Plan, ideal_seconds, slot_use
+from bench.test_scheduling import play_job
 from bench.transcripts import tally_row
 
 
@@ -23,6 +24,15 @@ async def test_the_load_generator_rejects_a_wrong_reward_and_a_masked_one(tmp_pa
         # Task 0 with no calls earns 0, which is also a masked episode's reward.
         with pytest.raises(WrongReward, match="masked"):
             await Rollout(session, ours, tally_row(0, "no-such-split")).play(calls=0)
+
+
+async def test_a_job_that_plays_through_another_jobs_facade_is_rejected(tmp_path):
+    with contextlib.closing(Arena(tmp_path)) as arena:
+        facade = await arena.facade(await arena.stack.broker(source=TALLY), "--job=large")
+        plans = [Plan(task=0, turns=[0])]
+        await play_job("large", facade, plans)
+        with pytest.raises(AssertionError, match="scored 0 for it"):
+            await play_job("small", facade, plans)
 
 
 def test_the_ideal_schedule_overlaps_a_first_turn_with_the_wait_and_the_deploy():

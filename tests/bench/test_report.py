@@ -22,8 +22,12 @@ def test_a_quick_run_prints_its_targets_and_is_drawn_but_kept_out_of_the_docs(tm
     options = ["--quick", "--ours", f"--results={results}", f"--basetemp={tmp_path / 'run'}"]
     run = python("pytest", "bench", "-k", "grpo_step", *options)
     assert run.returncode == 0, run.stdout
-    assert re.search(r"GRPO step past its ideal, %: ours .*at most 5 .*(met|MISSED)", run.stdout)
+    assert re.search(r"GRPO step of 0.2 s turns past its ideal, %: ours .*at most 5 .*(met|MISSED)", run.stdout)
     assert "CPU per rollout" not in run.stdout
+
+    saved = results.read_text()
+    assert "1 skipped" in python("pytest", "bench", "-k", "grpo_step", "--resume", *options).stdout
+    assert results.read_text() == saved
 
     assert "is not a full run" in python("bench.report", results).stderr
     assert PAGE.read_text() == before
@@ -35,12 +39,20 @@ def test_a_quick_run_prints_its_targets_and_is_drawn_but_kept_out_of_the_docs(tm
     assert Results.load(tmp_path / "performance/results.json") == Results.load(results)
 
 
+def test_a_full_run_with_two_rounds_of_one_contender_is_kept_out_of_the_docs(tmp_path):
+    workloads = {name: {"ours": [{}] * 3} for name in WORKLOADS}
+    workloads["grpo_step"]["semaphore"] = [{}] * 2
+    Results(describe_machine(), workloads=workloads).save(tmp_path / "run.json")
+    assert "fewer than 3 rounds of grpo_step." in python("bench.report", tmp_path / "run.json").stderr
+
+
 def test_a_full_run_fills_every_marker_and_shows_a_missed_target(tmp_path):
     def rounds(*values):
         return [defaultdict(lambda value=value: value) for value in values]
 
     workloads = {name: {contender: rounds(2, 2, 2) for contender in (*LABELS, *UNLABELLED)} for name in WORKLOADS}
     workloads["rollout_256"] |= {"forwarder": rounds(11, 14, 90), "in_process": rounds(6, 7, 90)}
+    workloads["workshop_at_once"] |= {"forwarder": rounds(7, 7, 7), "short_poll": rounds(12, 12, 12)}
     page = tmp_path / PAGE.name
     shutil.copy(PAGE, page)
     publish(Results(describe_machine(), workloads=workloads), page)
@@ -50,4 +62,6 @@ def test_a_full_run_fills_every_marker_and_shows_a_missed_target(tmp_path):
     assert all(f"generated: {name} -->" in text for name in WORKLOADS)
     assert "(c) ÷ ours | 7 | at least 6 | met |" in text
     assert "(b) ÷ ours | 3.50 | at least 4 | **MISSED** |" in text
+    assert "the cheaper (c) ÷ ours (the goal is 5) | 3.50 | at least 4 | **MISSED** |" in text
+    assert "(c) with a short poll ÷ ours | 6 | at least 3 | met |" in text
     assert "about 2 calls" in text
