@@ -40,18 +40,23 @@ def cache_folder() -> Path:
 
 async def build_image(context: Path, dockerfile: str = "Dockerfile", *, name: str = "") -> Image:
     """`context` holds the Dockerfile and all that it may copy. `name` is how messages name the Dockerfile."""
-    recipe = read_recipe((context / dockerfile).read_bytes(), name or str(context / dockerfile))
+    name = name or str(context / dockerfile)
+    recipe = read_recipe((context / dockerfile).read_bytes(), name)
     content = await asyncio.to_thread(_digest, context, dockerfile)
     python = await _python_for(recipe, content)
     entry = _entry(content, python)
     try:
         if not _is_built(entry):
             entry.mkdir(parents=True, exist_ok=True)
-            opening_log.info("%s: building its image in %s, or waiting for a worker that does", recipe.base.file, entry)
+            opening_log.info("%s: building its image in %s, or waiting for a worker that does", name, entry)
             async with AsyncFileLock(entry / "lock"):
                 if not _is_built(entry):
                     await _build(recipe, context, python, entry)
-        await asyncio.to_thread(_remove_abandoned, entry)
+        await asyncio.to_thread(_remove_abandoned)
+    except asyncio.CancelledError:
+        if not _is_built(entry):
+            opening_log.warning("%s: its build was cut short. If it needs longer, raise --deploy-timeout.", name)
+        raise
     except OSError as error:
         raise BrokerError(
             f"an image cannot be built in {entry}: {error}. Set XDG_CACHE_HOME to a folder with room."
@@ -74,11 +79,12 @@ async def _build(recipe: Recipe, context: Path, python: Path, entry: Path) -> No
             await asyncio.to_thread(shutil.rmtree, attempt, ignore_errors=True)
 
 
-def _remove_abandoned(entry: Path) -> None:
+def _remove_abandoned() -> None:
     """A younger attempt may be another host's, and still under way."""
-    for attempt in entry.glob("build-*"):
+    for attempt in cache_folder().glob("*/build-*"):
         with contextlib.suppress(OSError):
-            if attempt != (entry / "image").resolve() and time.time() - attempt.stat().st_mtime > _ABANDONED_SECONDS:
+            is_old = time.time() - attempt.stat().st_mtime > _ABANDONED_SECONDS
+            if is_old and attempt != attempt.with_name("image").resolve():
                 shutil.rmtree(attempt)
 
 

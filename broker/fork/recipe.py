@@ -52,7 +52,7 @@ def read_recipe(dockerfile: bytes, name: str) -> Recipe:
 
 def _instructions(dockerfile: bytes) -> Iterator[tuple[int, str, str]]:
     # Docker lets a continued line run past blank ones. The parser lets it run only past comments, and needs its end.
-    lines = [line if line.strip() else "#" for line in dockerfile.decode("utf-8-sig", "replace").split("\n")]
+    lines = [line.decode("utf-8-sig", "replace").rstrip() or "#" for line in dockerfile.splitlines()]
     parser = DockerfileParser(fileobj=io.BytesIO("\n".join([*lines, "\n"]).encode()))
     for each in parser.structure:
         if each["instruction"] not in _HARMLESS:

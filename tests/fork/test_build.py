@@ -219,7 +219,7 @@ async def test_hosts_whose_locks_do_not_meet_end_with_one_whole_image(context, g
     assert printed_by(first.result(), "import word") == "installed"
 
 
-async def test_a_cancelled_build_ends_its_processes_and_leaves_nothing(context, gate):
+async def test_a_cancelled_build_ends_its_processes_and_leaves_nothing(context, gate, caplog):
     building = asyncio.create_task(build_image(context))
     [backend] = await builds_at(gate, 1)
 
@@ -227,6 +227,7 @@ async def test_a_cancelled_build_ends_its_processes_and_leaves_nothing(context, 
     await asyncio.wait([building])
 
     await until(lambda: not is_running(backend), "the end of the package's build")
+    assert "raise --deploy-timeout" in caplog.text
     assert not attempts()
 
 

@@ -7,11 +7,13 @@ import signal
 
 import psutil
 import pytest
+from agent_env.artifact import DockerImageArtifact
+from agent_env.env.envs.mcp_server import MCPServerEnv
 
 from broker.client import Client
 from broker.episodes import Answer, BrokerError, Kind
 from broker.fork.build import cache_folder
-from broker.sources.agentenv.forked.service import Service
+from broker.sources.agentenv.forked.service import Service, open_service
 from broker.sources.spec import files_in
 from tests import bundles
 from tests.fork.caches import shared_cache
@@ -154,7 +156,7 @@ def step(kind, **fields):
         (step("env_outcome_verifier", file_artifact_id="proxied"), "the gateway's route /svc/"),
         (step("deploy_env", env_id="both"), 'an environment of type "multi"'),
         (step("deploy_env", env_state_type="local_postgres"), "the gateway's database"),
-        (step("verify_mcp_tool_schema"), "a container to run verify_mcp_tool_schema"),
+        (step("verify_mcp_tool_schema"), "support for verify_mcp_tool_schema steps"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -187,6 +189,13 @@ async def test_an_agent_that_works_in_a_sandbox_is_refused(serve, folder):
 
 async def test_an_environment_that_deploys_itself_is_refused(serve, folder):
     assert 'needs an environment of type "counter"' in await refusal(serve, bundles.counter(folder))
+
+
+async def test_a_ready_made_image_is_refused(scratch):
+    image = DockerImageArtifact(id="image", description="", image_name="registry.example/notebook")
+
+    with pytest.raises(BrokerError, match="needs its Dockerfile"):
+        await open_service(MCPServerEnv("notebook", 1, image, "notebook"), scratch).__aenter__()
 
 
 async def test_a_dockerfile_that_cannot_be_followed_is_named_as_in_the_bundle(serve, folder):
@@ -224,6 +233,41 @@ async def test_a_server_that_would_not_be_served_so_under_docker_is_refused(serv
     assert line.startswith('environment "notebook": ')
     assert cause in line
     await until(lambda: family() <= before, "its template to go")
+
+
+WITHOUT_THE_SDK = """
+import os
+from mcp.server.fastmcp import FastMCP
+from starlette.responses import JSONResponse
+
+server = FastMCP(host=os.environ["MCP_HOST"], port=18765)
+asked = []
+
+@server.tool()
+def times_asked() -> int:
+    return len(asked)
+
+@server.custom_route("/.well-known/agent-env.json", ["GET"])
+async def card(request):
+    asked.append(request)
+    status = 404 if "SERVICE_NAME" in os.environ else 503 if len(asked) < 3 else 200
+    return JSONResponse({"name": "notebook"}, status)
+
+server.run("streamable-http")
+"""
+
+
+@builds
+@pytest.mark.parametrize(("provider", "asked"), [("server", "3"), ("gateway", "1")])
+async def test_a_card_is_waited_for_and_behind_the_gateway_is_not_needed(serve, folder, provider, asked):
+    files = {
+        "envs/notebook/server.py": WITHOUT_THE_SDK,
+        "envs/notebook/env.toml": f'environment_name = "notebook"\nenv_provider_type = "{provider}"\n',
+    }
+    source, tasks = await serve(notebook(folder, files=files), sandbox="fork")
+
+    async with playing(source, tasks[0]) as episode:
+        assert (await call(episode, "times_asked")).text == asked
 
 
 @builds

@@ -78,10 +78,9 @@ class _Needs:
                 return ""
             case known if known in _NEED_THE_GATEWAY:
                 return _NEED_THE_GATEWAY[known]
-        if type(step).__module__.startswith("agent_env."):
-            return f"a container to run {step.type}"
         # A plugin's step meets the same server as under Docker, unless the gateway would be in front.
-        return f"the gateway, for all that is known of {step.type}" if self._has_gateway(steps) else ""
+        is_a_plugins = not type(step).__module__.startswith("agent_env.")
+        return "" if is_a_plugins and not self._has_gateway(steps) else f"support for {step.type} steps"
 
     def _of_deploy(self, step: Any) -> str:
         env = self._env(step.env_id, step.env_version)
