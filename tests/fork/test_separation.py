@@ -4,6 +4,7 @@ import asyncio
 import os
 import pwd
 import socket
+import subprocess
 import sys
 import tempfile
 
@@ -62,9 +63,9 @@ async def template(request, tmp_path, monkeypatch):
         yield opened
 
 
-async def output_of(code, folder, **options):
+async def output_of(code, folder, through=(), **options):
     process = await asyncio.create_subprocess_exec(
-        sys.executable, "-c", code, folder, cwd=ROOT, stdout=asyncio.subprocess.PIPE, **options
+        *through, sys.executable, "-c", code, folder, cwd=ROOT, stdout=asyncio.subprocess.PIPE, **options
     )
     output, _ = await process.communicate()
     return output.decode().strip()
@@ -183,14 +184,19 @@ async def test_a_server_whose_child_listens_on_a_fixed_port_is_refused(tmp_path,
 
 
 async def test_an_unprivileged_user_gets_separate_episodes():
+    """Root becomes nobody. If nobody may not read the checkout, root becomes a user without capabilities instead."""
+    nobody = pwd.getpwnam("nobody")
+    as_nobody = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+    needed = ["test", "-r", __file__, "-a", "-x", sys.executable]
     with tempfile.TemporaryDirectory() as folder:
-        if os.geteuid() == 0:
-            nobody = pwd.getpwnam("nobody")
+        if os.geteuid() != 0:
+            said = await output_of(PLAY_TWO, folder)
+        elif subprocess.run(needed, cwd="/", **as_nobody).returncode == 0:
             os.chown(folder, nobody.pw_uid, nobody.pw_gid)
-            options = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            said = await output_of(PLAY_TWO, folder, **as_nobody)
         else:
-            options = {}
-        assert await output_of(PLAY_TWO, folder, **options) == "[True, False]"
+            said = await output_of(PLAY_TWO, folder, through=["unshare", "--map-user=1000", "--map-group=1000"])
+    assert said == "[True, False]"
 
 
 async def test_a_host_that_allows_no_user_namespaces_is_refused_with_the_setting(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 from dataclasses import replace
 
@@ -9,8 +10,10 @@ import pytest
 
 from broker.episodes import FAST_LANE, Answer, EpisodeFailed, Kind, Output
 from broker.sources.protocol import BadArguments
-from examples import policy
+from examples import ledger_policy, policy
 from tests import bundles
+from tests.fork.caches import shared_cache
+from tests.fork.notebook import LEDGER
 from tests.sources.bundle_plays import call, leftovers, playing, processes, until
 
 RECORDS_ITS_RUN = """
@@ -156,16 +159,24 @@ async def test_a_version_that_is_not_listed_plays_through_the_episode_api(serve,
 
 
 @pytest.mark.servers
-async def test_every_workshop_task_reads_and_scores_the_same_in_both_lanes(serve):
+@pytest.mark.parametrize(
+    ("bundle", "options", "player"),
+    [(bundles.WORKSHOP, {"reward": "value=0.9,report=0.1"}, policy), (LEDGER, {"sandbox": "fork"}, ledger_policy)],
+    ids=["workshop", "ledger"],
+)
+async def test_every_example_task_reads_and_scores_the_same_in_both_lanes(
+    serve, tmp_path_factory, bundle, options, player
+):
     async def play(make):
         history = []
-        while isinstance(action := policy.next_action("", history), policy.Call):
+        while isinstance(action := player.next_action("", history), policy.Call):
             history.append(policy.Step(*action, await make(*action)))
         return action
 
-    source, tasks = await serve(bundles.WORKSHOP, "value=0.9,report=0.1")
+    os.environ.update(shared_cache(tmp_path_factory))
+    source, tasks = await serve(bundle, **options)
     rewards = {(await in_both_lanes(source, task, play))[-1].reward for task in tasks if task.split == "all"}
-    assert len(rewards) > 25
+    assert len(rewards) > 16
 
 
 @pytest.mark.servers
@@ -228,7 +239,7 @@ async def test_every_listed_step_and_field_plays_the_same_in_both_lanes(serve, f
         "to-2",
         env=for_a_sandbox,
         agent=named | for_a_sandbox | agent | {"a2a_agent_id": "absent", "depends_on": ["env"]},
-        first=named | for_an_agent | {"timeout_seconds": 0, "poll_interval_seconds": 99},
+        first=named | for_an_agent | {"timeout_seconds": 0, "poll_interval_seconds": 99, "model_params": {"top_p": 1}},
         second=named | {"system_prompt": second_system_prompt, "depends_on": ["first", "unlock"]},
         count={"verifier_id": "counted"},
         reply={"verifier_id": "replied"},

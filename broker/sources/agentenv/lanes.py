@@ -36,7 +36,7 @@ _FIELDS = {
         a2a_agent_id a2a_agent_version agent_description env_vars litellm_base_url network_policy enable_docker
         sandbox_type ttl_seconds disk_size_gb cpu memory_mb metadata""",
     PromptAgentTaskStep: """agent_name prompt prompt_id system_prompt context_id
-        model effort harness max_turns max_thinking_tokens timeout_seconds poll_interval_seconds
+        model model_params effort harness max_turns max_thinking_tokens timeout_seconds poll_interval_seconds
         user_agent_timeout_seconds""",
 }
 """The fields that may have any value. Every other must be empty, or as in `_DEFAULTS`."""
