@@ -274,6 +274,19 @@ async def test_a_worker_gets_what_it_asks_for_over_tls_with_no_gpu_and_leaves_no
     assert [secret for secret in (*tokens.values(), key_line) if secret in everything] == []
 
 
+async def test_a_hand_over_ends_the_actors_and_the_next_broker_replays_their_episodes(stack, cluster):
+    broker = await stack.broker(cluster.flag, "--hand-over", "--replay", "--worker-timeout=600")
+    async with Client(broker.address) as client, client.play(split="all") as episode:
+        await episode.call("increment")
+        broker.signal(signal.SIGTERM)
+        assert await broker.ended() == 0
+        await until(lambda: not (cluster.actors() or scratch_folders(cluster)))
+
+        await broker.start().listening()
+        await episode.call("increment")
+        assert (await episode.verify()).reward == 2
+
+
 async def test_the_broker_starts_with_the_workers_that_fit(stack, cluster):
     broker = await stack.broker(cluster.flag, "--workers=5", "--ray-resources=sandbox=2")
 
