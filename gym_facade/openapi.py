@@ -69,7 +69,8 @@ _ROW_FIELDS = {
     PARAMS: _field("object", "The model's request. Its `tools` must include all that the episode offers."),
     "split": _field("string", "The task's split. A Gym server as the source has none, and is given the whole row."),
     "index": _field("integer", "The task's place in its split, from 0."),
-    "task_id": _field("string", "If given, it must be that task's."),
+    "task_id": _field("string", "If given, it names the task within the split, even if its index has moved."),
+    "task_digest": _field("string", "If given, the rollout is masked once the task's definition has changed."),
 }
 _RETRY_FIELDS = {
     "_ng_group_id": _field("string", "The group of rollouts that share a prompt. It is the same on every try."),
@@ -88,6 +89,7 @@ _FAILURE_FIELDS = {
     "failure_kind": _field(["string", "null"], "What sort of failure masked it."),
     "failure_reason": _field(["string", "null"], "What happened, in words."),
     "broker_episode": _field("string", "If it is masked: the episode's id at the broker."),
+    "broker_version": _field("string", "The version of the bundle that it was played on. Empty if none is known."),
 }
 _SCORE_FIELDS = {
     "reward": _field("number", "0 if it is masked, and then no score."),

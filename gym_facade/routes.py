@@ -20,12 +20,13 @@ from gym_facade import marks, rows
 from gym_facade.aggregate import aggregate
 from gym_facade.attempts import read_attempt
 from gym_facade.bodies import BadRequest, Body, dumps, read_object
+from gym_facade.bundle_choice import BundleChoice
 from gym_facade.cookie import Cookie, Stage
 from gym_facade.echo import Echo, verdict_fields
 from gym_facade.metrics import Metrics
 from gym_facade.options import FacadeOptions
 from gym_facade.posts import TEXT, Post, reply
-from gym_facade.receipts import FORFEIT, RECEIPT, forfeited, verified_by_model
+from gym_facade.receipts import RECEIPT, forfeited, is_forfeit, verified_by_model
 from gym_facade.reward_names import RewardNames
 from gym_facade.skim import read_verify
 
@@ -37,9 +38,10 @@ _BODILESS_STATUSES = (204, 304)
 
 
 class Routes:
-    def __init__(self, client: Client, options: FacadeOptions, metrics: Metrics) -> None:
+    def __init__(self, client: Client, options: FacadeOptions, choice: BundleChoice, metrics: Metrics) -> None:
         self._client = client
         self._options = options
+        self._choice = choice
         self._metrics = metrics
         self._names = RewardNames()
         self._unreachable = Failure(
@@ -62,7 +64,7 @@ class Routes:
         episode = self._client.episode(cookie.episode)
         try:
             components = await episode.seed(
-                self._options.bundle,
+                self._choice.name(),
                 self._options.job,
                 Task.named_by({"task_id": task_id} | row, body.json),
                 shown=self._tools_shown(row),
@@ -167,7 +169,7 @@ class Routes:
         if _trainer_closed(cookie, body.fields["response"]):
             episode.give_up()
             ending = await episode.verify()
-            return ending if ending.failure else Verdict(failure=CLOSED)
+            return ending if ending.failure else Verdict(failure=CLOSED, version=ending.version)
         return None
 
     def _score(self, body: Body, cookie: Cookie, resends: bool) -> Awaitable[Verdict]:
@@ -190,13 +192,14 @@ class Routes:
         episode = self._client.episode(stand_in)
         try:
             task = Task.named_by(row, dumps(row))
-            await episode.seed(self._options.bundle, self._options.job, task, shown=self._tools_shown(row), keyed=True)
+            await episode.seed(self._choice.name(), self._options.job, task, shown=self._tools_shown(row), keyed=True)
         except EpisodeFailed as failed:
             if failed.failure.kind != Kind.CLOSED:  # else an earlier verify has had it scored
                 return Verdict(failure=failed.failure)
         return await self._score(body, cookie._replace(episode=stand_in), post.head.resends)
 
     def _episode_named_by(self, fields: rows.Fields) -> str | None:
+        """By the bundle that was given, so that the id is the same before a choice and after."""
         return rows.typed_episode(fields, self._options.job, self._options.bundle)
 
     def _tools_shown(self, row: rows.Fields) -> list[str] | None:
@@ -236,17 +239,17 @@ class Routes:
 
     def _verdict_reply(self, verdict: Verdict, echo: Echo, cookie: Cookie | None) -> Response:
         episode = _episode_of(cookie)
-        if verdict.failure is None and verdict is not FORFEIT:
+        if verdict.failure is None and not is_forfeit(verdict):
             return reply(echo.with_verdict(verdict, episode), cookie)
         if verdict.failure:
             if self._options.masked_as_error:
-                return self._mask_as_error(verdict.failure, cookie)
+                return self._mask_as_error(verdict.failure, cookie, verdict.version)
             self._metrics.count_masked(verdict.failure.kind)
         return reply(echo.with_verdict(self._names.with_zeros(verdict), episode, self._names.scores), cookie)
 
-    def _mask_as_error(self, failure: Failure, cookie: Cookie | None) -> Response:
+    def _mask_as_error(self, failure: Failure, cookie: Cookie | None, version: str = "") -> Response:
         self._metrics.count_masked(failure.kind)
-        fields = verdict_fields(Verdict(failure=failure), _episode_of(cookie))
+        fields = verdict_fields(Verdict(failure=failure, version=version), _episode_of(cookie))
         del fields["reward"]
         return reply(dumps(fields), cookie, 502)
 

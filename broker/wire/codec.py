@@ -31,16 +31,19 @@ def encode_task(task: Task) -> pb.Task:
         turns=task.turns,
         row=task.row,
         lane=valid(task.lane),
+        digest=valid(task.digest),
     )
 
 
 def encode_reference(task: Task) -> pb.Task:
-    """Just enough to find the task again."""
-    return pb.Task(split=valid(task.split), index=task.index, task_id=valid(task.task_id), row=task.row)
+    """Just enough to find the task again, and to tell whether it has changed."""
+    return pb.Task(
+        split=valid(task.split), index=task.index, task_id=valid(task.task_id), row=task.row, digest=valid(task.digest)
+    )
 
 
 def decode_reference(task: pb.Task) -> Task:
-    return Task(task.split, task.index, task.task_id, row=task.row)
+    return Task(task.split, task.index, task.task_id, row=task.row, digest=task.digest)
 
 
 def decode_task(task: pb.Task) -> Task:
@@ -54,6 +57,7 @@ def decode_task(task: pb.Task) -> Task:
         turns=task.turns,
         row=task.row,
         lane=task.lane,
+        digest=task.digest,
     )
 
 
@@ -148,6 +152,7 @@ def encode_verdict(verdict: Verdict) -> pb.Verdict:
         scores={valid(name): value for name, value in verdict.scores.items()},
         failure=encode_failure(verdict.failure) if verdict.failure else None,
         extra=verdict.extra,
+        version=verdict.version,
     )
 
 
@@ -155,7 +160,7 @@ def decode_verdict(verdict: pb.Verdict) -> Verdict:
     failure = decode_failure(verdict.failure) if verdict.HasField("failure") else None
     # Protobuf's maps have no order, and a repeated verify must read the same.
     components, scores = dict(sorted(verdict.components.items())), dict(sorted(verdict.scores.items()))
-    return Verdict(verdict.reward, components, scores, failure, verdict.extra)
+    return Verdict(verdict.reward, components, scores, failure, verdict.extra, verdict.version)
 
 
 def encode_tools(tools: Sequence[Tool]) -> bytes:
