@@ -199,6 +199,7 @@ class Clients:
             raise EpisodeFailed(Kind.SHUTDOWN, f"{what}, and takes no new episodes.")
         named = codec.decode_reference(seed.task)
         task = served.index.find(named) if served.index else named
+        seed.task.index = task.index
         seed.task.task_id = codec.valid(task.task_id)
         return task
 
@@ -217,7 +218,7 @@ def _done(frame: pb.Request) -> pb.Reply:
 
 def _check_size(seed: pb.Seed) -> None:
     names = (seed.bundle, seed.job, seed.task.split, *seed.shown.names)
-    ids = (seed.task.task_id, seed.attempt.group)
+    ids = (seed.task.task_id, seed.task.digest, seed.attempt.group)
     too_long = max(map(len, names)) > MAX_NAME_LENGTH or max(map(len, ids)) > MAX_ID_LENGTH
     if too_long or len(seed.shown.names) > MAX_TOOLS:
         raise EpisodeFailed(Kind.TOO_LARGE, f"the row has over {MAX_TOOLS} tools, or a name that is too long.")
