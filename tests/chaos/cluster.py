@@ -8,6 +8,8 @@ from broker.episodes import BrokerError
 from tests.chaos.events import Events
 from tests.stack import until
 
+WORKERS = 3
+
 
 class Cluster:
     """A subclass's `start` sets `broker`, `workers` (those started by hand) and `fronts` (where rollouts are sent)."""
@@ -58,11 +60,16 @@ class Cluster:
     async def ready_workers(self):
         return [worker for worker in (await self.status())["workers"] if worker["health"] == "ready"]
 
-    async def until_ready(self, workers):
-        async def are_ready():
-            return len(await self.ready_workers()) == workers
+    async def until_at_rest(self):
+        """Until it has the workers that it began with: none is missing, and none is left of an earlier version."""
 
-        await until(are_ready, f"{workers} workers")
+        async def is_at_rest():
+            status = await self.status()
+            [bundle] = status["bundles"]
+            healths = [worker["health"] for worker in status["workers"]]
+            return healths == ["ready"] * WORKERS and not bundle["earlier_versions"]
+
+        await until(is_at_rest, f"{WORKERS} ready workers, and no other")
 
     def has_had_every_fault(self):
         return all(self.inflicted[fault.__name__] for faults in self.series() for fault in faults)

@@ -24,7 +24,6 @@ class Failing(Cluster):
         self.facades = [await stack.facade(proxy) for proxy in self.streams[:2]]
         self.workers = [stack.worker(proxy) for proxy in self.streams[2:]]
         self.fronts = [await self._proxy(facade) for facade in self.facades]
-        await self.until_ready(workers=3)
 
     async def stop(self):
         await self._proxies.aclose()
@@ -69,7 +68,8 @@ class Failing(Cluster):
 
     async def kill_worker(self):
         for pid in await self._a_worker():
-            os.kill(pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):  # one of an earlier version may just have ended
+                os.kill(pid, signal.SIGKILL)
             await self._restart_hand_started(pid)
 
     async def freeze_worker(self):

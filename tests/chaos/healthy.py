@@ -10,7 +10,6 @@ class Healthy(Cluster):
         self.broker = await self.stack.start("episode-broker", *self.events.serve, *flags).listening()
         self.workers = [self.stack.worker(self.broker)]
         self.fronts = [await self.stack.facade(self.broker) for _ in range(2)]
-        await self.until_ready(workers=3)
 
     def series(self):
         return [self.events.series()]

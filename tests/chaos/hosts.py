@@ -35,7 +35,6 @@ class SeparateHosts(Cluster):
         self.workers = list(self._worker_on.values())
         self.fronts = [await facade.listening() for facade in self._facade_on.values()]
         await self.broker.listening()
-        await self.until_ready(workers=3)
 
     def _make_secrets(self):
         """Returns the broker's flags for them."""
@@ -93,14 +92,28 @@ class SeparateHosts(Cluster):
             await until(lambda: host.is_unanswered_by(self._hub), f"{host.name} to lose packets")
             yield host
 
+    @contextlib.asynccontextmanager
+    async def _parting_a_worker(self):
+        """Afterwards it joins again. If it has exited, it is started again, as a scheduler would."""
+        async with self._parting_one_of(self._worker_on) as host:
+            yield host
+        worker = self._worker_on[host]
+
+        async def is_back():
+            if worker.popen.poll() is not None:
+                assert worker.popen.returncode == 1, worker.output
+                worker.start()
+            return worker.pid in [ready["pid"] for ready in await self.ready_workers()]
+
+        await until(is_back, f"{host.name} to join again")
+
     async def part_worker_briefly(self):
-        async with self._parting_one_of(self._worker_on):
+        async with self._parting_a_worker():
             await self.lasting(WORKER_TIMEOUT / 2)
 
     async def part_worker_until_given_up(self):
         """It comes back with episodes that have been replayed elsewhere."""
-        await self.until_ready(workers=3)
-        async with self._parting_one_of(self._worker_on) as host:
+        async with self._parting_a_worker() as host:
 
             async def is_given_up():
                 return host.name not in [worker["host"] for worker in (await self.status())["workers"]]
@@ -108,10 +121,8 @@ class SeparateHosts(Cluster):
             await until(is_given_up, f"the broker to give up {host.name}")
 
     async def part_worker_until_it_exits(self):
-        async with self._parting_one_of(self._worker_on) as host:
-            worker = self._worker_on[host]
-            assert await worker.ended() == 1, worker.output
-        worker.start()
+        async with self._parting_a_worker() as host:
+            await self._worker_on[host].ended()
 
     async def part_facade_briefly(self):
         async with self._parting_one_of(self._facade_on):

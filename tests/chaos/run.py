@@ -33,6 +33,7 @@ async def chaos(stack, *, on, rollouts, seed, pause=0.05, **options):
     outcome = Outcome(faults=cluster.inflicted)
     stack.switch("sandbox")
     await cluster.start(**options)
+    await cluster.until_at_rest()
     await cluster.events.note_version()
     numbers = itertools.takewhile(lambda n: n < rollouts or not cluster.has_had_every_fault(), itertools.count())
 
@@ -110,6 +111,7 @@ async def check_nothing_is_held(stack, cluster):
         return not bundle["usage"]["queued"] and not any(bundle["usage"]["slots"].values())
 
     await until(is_empty, "every slot and the queue to be empty")
+    await cluster.until_at_rest()
     sandboxes = [int(words[2]) for words in stack.events("process")]
     await until(lambda: not [pid for pid in sandboxes if is_running(pid, "sleep")], "every sandbox process to end")
     for process in (*cluster.workers, cluster.broker):
