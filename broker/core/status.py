@@ -68,7 +68,7 @@ def _limit(pool: Pool, bundle: Bundle, now: float) -> Limit | None:
         return Limit.NO_WORKER
     if not bundle.queue.contenders():
         return Limit.JOB_CAP if any(lane.in_line for lane in bundle.lanes.values()) else None
-    if bundle.ceiling.slots < bundle.capacity:
+    if bundle.family.ceiling.slots < bundle.capacity:
         return Limit.SOURCE
     if bundle.family.held >= bundle.limits.capacity:
         return Limit.CAPACITY
@@ -102,7 +102,7 @@ def _bundle(pool: Pool, workers: BundleWorkers, now: float) -> pb.BundleStatus:
             for name, usage in jobs.items()
         ],
         failing=workers.start_failure or _failing(pooled),
-        source_full=pooled.ceiling.slots < pooled.capacity,
+        source_full=pooled.family.ceiling.slots < pooled.capacity,
         retiring=served.retiring,
         idle_timeout=served.table.idle_timeout,
     )

@@ -102,7 +102,7 @@ class Pool:
 
     def is_wanted(self, bundle: Bundle, job: Job) -> bool:
         """Whether an episode waits for what a slot of this job in this bundle would free."""
-        sharing = bundle.family.versions if bundle.family.held >= bundle.limits.capacity else [bundle]
+        sharing = bundle.family.versions if bundle.shared_room <= 0 else [bundle]
         if any(each.free <= 0 and each.queue.contenders() for each in sharing):
             return True
         if self.held >= self.total and any(each.free > 0 and each.queue.contenders() for each in self.bundles):
@@ -255,7 +255,7 @@ class Pool:
     def refused(self, slot: Slot, now: float) -> None:
         """The source has no room. That is nobody's failure: the episode waits its turn."""
         bundle = slot.worker.bundle
-        bundle.ceiling.lower(bundle.held - bundle.closing - 1, now)
+        bundle.family.ceiling.lower(sum(each.held - each.closing for each in bundle.family.versions) - 1, now)
         if episode := slot.episode:
             self._ledger.turn_away(episode, "its source had no room.")
             if company := bundle.quarantine.companies.get(episode):
@@ -299,7 +299,7 @@ class Pool:
                 self._ledger.mask(episode, Kind.CALL_TIMEOUT, reason)
             self._expire_warmth(bundle, now)
             bundle.retries.tick(now, limits)
-            bundle.ceiling.probe(bundle.capacity, now)
+            bundle.family.ceiling.probe(bundle.family.capacity, now)
         self.settle(now)
 
     def settle(self, now: float) -> None:

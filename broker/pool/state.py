@@ -84,10 +84,15 @@ class Family:
 
     versions: list[Bundle] = field(default_factory=list)
     held: int = 0
+    ceiling: Ceiling = field(default_factory=Ceiling)
     deploys: Counter[str] = field(default_factory=Counter)
     """In progress, by host."""
     lanes: dict[Job, Lane] = field(default_factory=dict)
     """Each job's part of all versions together, for `turns.py`."""
+
+    @property
+    def capacity(self) -> int:
+        return int(min(self.versions[0].limits.capacity, sum(each.capacity for each in self.versions)))
 
 
 @dataclass(eq=False, slots=True)
@@ -102,7 +107,6 @@ class Bundle:
     queue: FairQueue[PooledEpisode] = field(default_factory=FairQueue)
     retries: Retries[PooledEpisode, PooledWorker] = field(default_factory=Retries)
     quarantine: Quarantine[PooledEpisode, PooledWorker] = field(default_factory=Quarantine)
-    ceiling: Ceiling = field(default_factory=Ceiling)
     held: int = 0
     closing: int = 0
     row_bytes: int = 0
@@ -121,7 +125,12 @@ class Bundle:
 
     @property
     def free(self) -> float:
-        return min(min(self.capacity, self.ceiling.slots) - self.held, self.limits.capacity - self.family.held)
+        return min(self.capacity - self.held, self.shared_room)
+
+    @property
+    def shared_room(self) -> float:
+        """Slots that are left to all its versions together."""
+        return min(self.limits.capacity, self.family.ceiling.slots) - self.family.held
 
     def place(self, now: float) -> PooledWorker | None:
         """Where an episode from the queue may be deployed now."""
@@ -132,7 +141,7 @@ class Bundle:
         self, workers: Iterable[PooledWorker], shunned: Container[PooledWorker] = ()
     ) -> PooledWorker | None:
         """The least loaded of them that may start a deploy now, and a shunned one only if no other may."""
-        if self.family.held >= self.limits.capacity or self.held >= self.ceiling.slots:
+        if self.family.held >= min(self.limits.capacity, self.family.ceiling.slots):
             return None
         best = None
         best_rank = math.inf

@@ -74,6 +74,25 @@ def test_a_job_on_the_new_version_gets_its_share_beside_a_long_queue_on_the_old(
     assert Counter(each.seed.job for each in playing(world, rollouts)) == {"early": 2, "late": 2}
 
 
+def test_a_source_that_is_full_gives_its_next_place_to_the_old_versions_seed():
+    world = ready_world()
+    rollouts = [world.rollout() for _ in range(4)]
+
+    def full(_):
+        return "full" if sum(each.started for worker in world.workers for each in worker.deployments.values()) else None
+
+    world.step(*rollouts, trouble=full)
+    world.reload(1)
+    world.add_worker()
+    rollouts += [world.rollout() for _ in range(4)]
+    world.step(*rollouts[4:], trouble=full)
+    for rollout in rollouts:
+        world.pass_time(1)
+        world.settle(trouble=full)
+        world.step(rollout, trouble=full)
+        assert rollout.verdict and not rollout.masked
+
+
 def test_a_warm_episode_of_the_new_version_gives_way_to_a_replay_on_the_old():
     world = ready_world(capacity=1, replay=True)
     [rollout] = seeded(world, 1)
