@@ -36,7 +36,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("drain", "let open episodes finish, then end the broker", admin.DrainOptions, admin.drain, _ADMIN)
     cancel.add_arguments(add("cancel", "mask an open episode, or all of a job's", DialOptions, cancel.run, _ADMIN))
-    add("reload", "make the broker read its config again", DialOptions, admin.reload, _ADMIN)
+    add("reload", "make the broker take up its config and its bundles' files", DialOptions, admin.reload, _ADMIN)
     add(
         "episodes", "list episodes, or show one's timeline", episodes.EpisodesOptions, episodes.run, _ADMIN
     ).add_argument(

@@ -132,8 +132,9 @@ class Client:
         request = pb.CancelRequest(job=codec.valid(job)) if job else pb.CancelRequest(episode=codec.valid(episode))
         return int((await self._unary("Cancel", request, self._timeout)).cancelled)
 
-    async def reload(self) -> None:
-        await self._unary("Reload", pb.ReloadRequest(), None)
+    async def reload(self) -> list[str]:
+        """Has the broker take up its config and its bundles' files. Returns what changed, a line for each thing."""
+        return list((await self._unary("Reload", pb.ReloadRequest(), None)).changes)
 
     async def list_episodes(self, query: pb.ListEpisodesRequest) -> AsyncIterator[pb.ListEpisodesResponse]:
         async with self._stub() as stub:

@@ -12,16 +12,18 @@ from broker.core.core import Core
 from broker.core.recovery import LastRun
 from broker.episodes import BrokerError
 from broker.journal.writer import LINGER, Journal
-from broker.service.launched_workers import LaunchedWorkers
+from broker.service.changes import changes
 from broker.service.launchers import Launchers
 from broker.service.reading import read_aside
+from broker.service.running_versions import RunningVersions, read_versions
+from broker.service.version_store import VersionStore
 from broker.settings import BrokerOptions, Settings
+from broker.sources.version import Version
 from broker.wire import broker_pb2 as pb
 from broker.workers.worker import TEARDOWN_TIMEOUT
 
 _TICK = LINGER / 2
 CONFIG_TIMEOUT = 10.0
-DIGEST_TIMEOUT = 3600.0
 _RELOADABLE = {"total_capacity", "drain_timeout", "job_timeout"}
 
 log = logging.getLogger(__name__)
@@ -29,19 +31,23 @@ log = logging.getLogger(__name__)
 
 class Broker:
     def __init__(
-        self, settings: Settings, reread: Callable[[], Settings], journal: Journal, launchers: Launchers
+        self,
+        settings: Settings,
+        reread: Callable[[], Settings],
+        journal: Journal,
+        launchers: Launchers,
+        store: VersionStore,
     ) -> None:
         self.journal = journal
         self.core = Core(journal, settings.options.worker_timeout, epoch=time.time_ns())
         self._settings = settings
-        self._newest = settings
+        self._newest: tuple[Settings, dict[str, Version]] | None = None
         """The last that were read and found valid. They may not be in force."""
         self._reread = reread
         self._launchers = launchers
-        self._launched: dict[str, LaunchedWorkers] = {}
         self._tasks = asyncio.TaskGroup()
+        self._versions = RunningVersions(self.core, launchers, store, self._tasks)
         self._rereading = asyncio.Lock()
-        self._reloading = asyncio.Lock()
         self._started = False
         self._deadline = math.inf
         self._hands_over = False
@@ -76,20 +82,19 @@ class Broker:
 
         `listening` starts the servers, `serving` hears when admission begins and ends, and `hang_up` ends every stream.
         """
-        digests = await self._digests(self._settings)
+        await self._versions.resume(self._settings.bundles)
         failure: BrokerError | None = None
         async with self._tasks as tasks:
             tasks.create_task(self.journal.run(lambda: self.core.committed(time.monotonic())))
             clock = tasks.create_task(self._keep_time())
-            added = [self._add(name, self._settings, digest) for name, digest in digests.items()]
             self.core.configure(self._settings)
             try:
                 last_run = LastRun(self.journal.open_episodes(), self.journal.whole_since(), time.time())
                 self.core.recover(last_run, time.monotonic())
                 del last_run  # it holds every open episode's entries, and this frame lives as long as the broker
-                await self._launchers.take_over(self._launched)
+                await self._launchers.take_over(list(self._versions.launched.values()))
                 await listening()
-                await self._launch(added, self._settings)
+                await self._versions.start(self._is_ending)
                 if not self._is_ending():
                     self._started = True
                     await serving(True)
@@ -111,35 +116,41 @@ class Broker:
         if failure:
             raise failure
 
-    async def reload(self) -> None:
-        """Takes up the config as it now is, or raises `BrokerError` and changes nothing."""
+    async def reload(self) -> list[str]:
+        """Takes up the config and the bundles' files, and says what changed. After a `BrokerError`, nothing has."""
         try:
-            await self._reload()
+            changed = await self._reload()
         except BrokerError as error:
             log.error("kept the old config: %s", error)
             raise
         except Exception as error:
             log.exception("kept the old config")
             raise BrokerError(f"the reload failed: {describe(error)}. The broker's log has the traceback.") from error
-        log.info("reloaded the config")
+        log.info("reloaded the config: %s", ". ".join(changed) or "nothing has changed")
+        return changed
 
-    async def _reload(self) -> None:
+    async def _reload(self) -> list[str]:
         async with self._rereading:
             settings = await read_aside(self._reread, "the config", CONFIG_TIMEOUT)
         self._check_reloadable(settings)
-        self._newest = settings
-        async with self._reloading:
+        found = await read_versions(settings.bundles)
+        self._newest = settings, found
+
+        def check(bundle: str) -> None:
+            """A version that hangs does not hold up newer ones, or the broker's end."""
+            self._check_reloadable(settings)
+            if (settings, found) != self._newest:
+                raise BrokerError(f'bundle "{bundle}" had not started when a newer config was reloaded.')
+
+        async with self._versions.changing:
             self._check_reloadable(settings)  # again, since another reload may have come first
-            digests = await self._digests(settings)
-            added = [self._add(name, settings, digest) for name, digest in digests.items()]
-            try:
-                await self._launch(added, settings)
-            except BaseException:
-                self.core.abort_bundles(digests, time.monotonic())
-                self._end_launchers_of_dropped()
-                raise
+            current = {name: self.core.bundles[name].version for name in self._settings.bundles}
+            new = {name: version for name, version in found.items() if version != current.get(name)}
+            await self._versions.roll_out(settings.bundles, new, check)
+            changed = changes(self._settings, settings, current, found)
             self._settings = settings
             self.core.configure(settings)
+        return changed
 
     def _check_reloadable(self, settings: Settings) -> None:
         if self._is_ending() or not self._started:
@@ -147,47 +158,14 @@ class Broker:
         for name in sorted(BrokerOptions.model_fields.keys() - _RELOADABLE):
             if getattr(settings.options, name) != getattr(self._settings.options, name):
                 raise BrokerError(f"{name.replace('_', '-')} cannot change without a restart. Put it back, or restart.")
-        for name, table in settings.bundles.items():
-            if name in self.core.bundles and table.spec != self.core.bundles[name].table.spec:
-                raise BrokerError(
-                    f'the source, sandbox or reward of "{name}" has changed, or its lane. Serve it under a new name.'
-                )
         self._launchers.check(settings.bundles)
-
-    async def _digests(self, settings: Settings) -> dict[str, str]:
-        """Of the bundles that are new."""
-        new = {name: table for name, table in settings.bundles.items() if name not in self.core.bundles}
-        return {name: await read_aside(table.spec.digest, table.source, DIGEST_TIMEOUT) for name, table in new.items()}
-
-    def _add(self, name: str, settings: Settings, digest: str) -> LaunchedWorkers:
-        workers = self.core.add_bundle(name, settings.bundles[name], digest)
-        self._launched[name] = LaunchedWorkers(self.core, workers)
-        return self._launched[name]
-
-    async def _launch(self, added: list[LaunchedWorkers], settings: Settings) -> None:
-        """Returns when each bundle's first workers are ready. One that hangs does not hold up newer settings."""
-        if self._is_ending():
-            return
-        for workers in added:
-            self._tasks.create_task(await self._launchers.launch(workers))
-        for workers in added:
-            while not (self._is_ending() or self._launchers.has_started(workers)):
-                if workers.failed_starts:
-                    raise BrokerError(f'bundle "{workers.name}": {workers.start_failure}')
-                if settings != self._newest:
-                    raise BrokerError(f'bundle "{workers.name}" had not started when a newer config was reloaded.')
-                await asyncio.sleep(_TICK)
 
     async def _keep_time(self) -> None:
         while True:
             await asyncio.sleep(_TICK)
             self.core.tick(_TICK, time.monotonic())
-            self._end_launchers_of_dropped()
+            self._versions.end_dropped()
             self.journal.nudge()
-
-    def _end_launchers_of_dropped(self) -> None:
-        for name in self._launched.keys() - self.core.bundles.keys():
-            self._launched.pop(name).closing.set()
 
     def _is_ending(self) -> bool:
         return self.core.draining or self._hands_over
@@ -199,7 +177,7 @@ class Broker:
     async def _hand_over(self, hang_up: Callable[[], Awaitable[None]]) -> None:
         """To clients and workers it is a crash. But the journal is whole, so the next broker has nothing to guess."""
         await hang_up()
-        self._launchers.hand_over(self._launched.values())
+        self._launchers.hand_over(self._versions.launched.values())
         log.info("left %d open episodes to the next broker", self.core.open_episodes)
 
     async def _wind_down(self) -> None:
@@ -209,8 +187,9 @@ class Broker:
             async with asyncio.timeout(TEARDOWN_TIMEOUT):
                 await _until(lambda: not self.core.pool.held)
         self.core.close(time.monotonic())
-        for workers in self._launched.values():
+        for workers in self._versions.launched.values():
             workers.closing.set()
+        await self._versions.forget()
 
 
 async def _until(condition: Callable[[], bool]) -> None:

@@ -16,7 +16,7 @@ from broker.episodes import BrokerError, Catalog, EpisodeFailed, Kind, Task
 from broker.sources.openenv.bundle import BundleEpisode
 from broker.sources.openenv.connection import OpenEnvConnection
 from broker.sources.openenv.plain import COMBINERS, NoTools, PlainEpisode
-from broker.sources.protocol import Episode, Source, SourceFull
+from broker.sources.protocol import Episode, ServerDown, Source, SourceFull
 from broker.sources.reward import Reward
 from broker.sources.rows import Row
 from broker.sources.upstream import Upstream
@@ -39,7 +39,7 @@ class OpenEnvSource(Source):
         try:
             return await self._read_catalog()
         except EpisodeFailed as failed:
-            raise BrokerError(
+            raise ServerDown(
                 f"no OpenEnv server answers: {failed.failure.reason} Start one, or fix the address. "
                 "A Gym resources server is written gym+http://HOST:PORT."
             ) from failed
