@@ -263,18 +263,23 @@ class Worker:
 
     async def _get_ready(self, welcome: pb.Welcome, stream: Stream[pb.Report]) -> None:
         spec = SourceSpec(welcome.source, welcome.sandbox, welcome.reward, welcome.episode_api, welcome.sandbox_wait)
+        patience = asyncio.timeout(welcome.open_timeout)
         try:
             if self._spec not in (None, spec):
                 raise BrokerError(f'the source of bundle "{welcome.bundle}" has changed. Start the worker again.')
             self._spec = spec
-            async with asyncio.timeout(welcome.open_timeout), self._opening:
+            async with patience, self._opening:
                 self._opened = self._opened or await self._open(spec, welcome)
         except BaseException as error:
             end_if_fork(error)
             if self._ended.done():
                 return
             log.debug("the source failed to open", exc_info=True)
-            self.stop(error if isinstance(error, BrokerError) else spec.load_error(error))
+            if patience.expired():
+                slow = f"opening {spec.source} took over {welcome.open_timeout:g} s. Raise --deploy-timeout."
+                self.stop(BrokerError(slow))
+            else:
+                self.stop(error if isinstance(error, BrokerError) else spec.load_error(error))
             return
         self.opened.set()
         await self._close_slots(list(welcome.fenced), TEARDOWN_TIMEOUT)

@@ -181,3 +181,10 @@ async def test_a_bundle_whose_server_is_down_stops_no_other_and_comes_up_with_it
 
     stack.start("python", "-m", "http.server", "--bind=127.0.0.1", str(port), cwd=stack.counting)
     await until(lambda: both_ready(broker))
+
+
+async def test_a_source_that_is_too_slow_to_open_names_the_flag(stack):
+    write_source(stack, 0, "Counting.open = lambda _: asyncio.Event().wait()")
+    flags = "--listen=127.0.0.1:0", "--deploy-timeout=2", "--worker-timeout=2"
+    code, output = await stack.run("episode-broker", "serve", SOURCE, *flags, cwd=stack.folder)
+    assert code == 1 and "took over 2 s. Raise --deploy-timeout." in output, output
