@@ -75,22 +75,18 @@ def test_a_job_on_the_new_version_gets_its_share_beside_a_long_queue_on_the_old(
 
 
 def test_a_source_that_is_full_gives_its_next_place_to_the_old_versions_seed():
-    world = ready_world()
-    rollouts = [world.rollout() for _ in range(4)]
-
     def full(_):
-        return "full" if sum(each.started for worker in world.workers for each in worker.deployments.values()) else None
+        return "full" if any(each.started for worker in world.workers for each in worker.deployments.values()) else None
 
-    world.step(*rollouts, trouble=full)
-    world.reload(1)
-    world.add_worker()
-    rollouts += [world.rollout() for _ in range(4)]
-    world.step(*rollouts[4:], trouble=full)
-    for rollout in rollouts:
-        world.pass_time(1)
-        world.settle(trouble=full)
-        world.step(rollout, trouble=full)
-        assert rollout.verdict and not rollout.masked
+    world = ready_world(workers=0)
+    [before] = seeded(world, 1)
+    old, _ = roll_out(world)
+    after = [world.rollout() for _ in range(3)]
+    world.step(*after, trouble=full)
+    world.add_worker(version=old)
+    world.settle(trouble=full)
+    world.step(after[0], trouble=full)
+    assert playing(world, [before, *after]) == [before]
 
 
 def test_a_warm_episode_of_the_new_version_gives_way_to_a_replay_on_the_old():

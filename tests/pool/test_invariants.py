@@ -176,7 +176,8 @@ class Histories(RuleBasedStateMachine):
             if not any(by_job[e.lane.job.name] < CAPS[e.lane.job.name] for e in waiting):
                 continue
             room = (
-                len(slots) < min(bundle.limits.capacity, bundle.ceiling.slots) and len(self.deployed) < self.pool.total
+                len(slots) < min(bundle.limits.capacity, bundle.family.ceiling.slots)
+                and len(self.deployed) < self.pool.total
             )
             sound = [w for w in bundle.at_large() if not w.breaker.is_tripped(self.now, bundle.limits.outage_timeout)]
             free = [w for w in sound if by_worker[w] < 3]
