@@ -61,13 +61,15 @@ class Cluster:
         return [worker for worker in (await self.status())["workers"] if worker["health"] == "ready"]
 
     async def until_at_rest(self):
-        """Until it has the workers that it began with: none is missing, and none is left of an earlier version."""
+        """Until it has the workers that it began with: none is missing, a stand-in, or of an earlier version."""
 
         async def is_at_rest():
             status = await self.status()
             [bundle] = status["bundles"]
             healths = [worker["health"] for worker in status["workers"]]
-            return healths == ["ready"] * WORKERS and not bundle["earlier_versions"]
+            pids = [worker["pid"] for worker in status["workers"]]
+            are_back = all(worker.pid in pids for worker in self.workers)
+            return are_back and healths == ["ready"] * WORKERS and not bundle["earlier_versions"]
 
         await until(is_at_rest, f"{WORKERS} ready workers, and no other")
 
