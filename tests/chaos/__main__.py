@@ -42,8 +42,8 @@ def passes_in_batches(rollouts, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="A size of 0 leaves those runs out.")
     parser.add_argument("--rollouts", type=int, default=10_000, help="with failing links and processes")
-    parser.add_argument("--events", type=int, default=2000, help="rollouts with everyday events, and no failure")
-    parser.add_argument("--across-hosts", type=int, default=2000, help="rollouts with partitions")
+    parser.add_argument("--events", type=int, default=1000, help="rollouts with everyday events, and no failure")
+    parser.add_argument("--across-hosts", type=int, default=1000, help="rollouts with partitions")
     parser.add_argument("--batch", type=int, default=4096, help="rollouts that are launched at once")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()

@@ -9,13 +9,12 @@ from tests.chaos.events import Events
 from tests.stack import until
 
 WORKERS = 3
+LONGEST_CALM = 1.5
+"""Seconds between two faults of a series."""
 
 
 class Cluster:
     """A subclass's `start` sets `broker`, `workers` (those started by hand) and `fronts` (where rollouts are sent)."""
-
-    longest_calm = 1.5
-    """Seconds between two faults of a series."""
 
     def __init__(self, stack, chance):
         self.stack = stack
@@ -80,7 +79,7 @@ class Cluster:
         """Inflicts each of these faults in turn, in a new order each round, until the rollouts have finished."""
         while True:
             for fault in self.chance.sample(faults, len(faults)):
-                await self.lasting(self.longest_calm)
+                await self.lasting(LONGEST_CALM)
                 if self.finished.is_set():
                     return
                 await fault()

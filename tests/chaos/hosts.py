@@ -21,8 +21,6 @@ TOKEN_FLAGS = {"client": "--token-file", "worker": "--worker-token-file", "admin
 
 
 class SeparateHosts(Cluster):
-    longest_calm = 3
-
     async def start(self):
         self._hub, *others = make_hosts("broker", "worker-0", "worker-1", "worker-2", "facade-0", "facade-1")
         self._address = f"{self._hub.address}:7400"
