@@ -83,7 +83,7 @@ def _idle(bundle: pb.BundleStatus, evidence: Evidence) -> str:
     return (
         f"Idle episodes: {evidence.forsaken} of {bundle.capacity} slots have had no request for up to "
         f"{duration(bundle.usage.oldest_idle)}. If their rollouts are gone, lower --idle-timeout "
-        f"(now {bundle.idle_timeout:g} s)."
+        f"(now {bundle.idle_timeout:g} s), or use `episode-broker cancel`."
     )
 
 
