@@ -39,16 +39,10 @@ def disable_grpc_fork_hooks() -> None:
 
 async def _work(loop: WorkerLoop, assignment: Assignment, scratch: Scratch, drain_timeout: float) -> str | None:
     worker = Worker(assignment, scratch.files)
-    told_to_end = asyncio.Event()
 
     def drain() -> None:
-        told_to_end.set()
         worker.leave()
         loop.call_later(drain_timeout, worker.stop)
-
-    def stop() -> None:
-        told_to_end.set()
-        worker.stop()
 
     async def watch() -> None:
         await worker.opened.wait()
@@ -60,15 +54,17 @@ async def _work(loop: WorkerLoop, assignment: Assignment, scratch: Scratch, drai
             if cause:
                 worker.wear_out(cause)
 
-    signals = StopSignals(drain, stop)
+    signals = StopSignals(drain, worker.stop)
     signals.install()
     watching = asyncio.create_task(watch())
     try:
         await worker.run()
     finally:
         watching.cancel()
-    is_spent = worker.is_worn_out or worker.is_outdated
-    return worker.bundle if is_spent and not told_to_end.is_set() else None
+    if not (worker.is_worn_out or worker.is_outdated):
+        return None
+    signals.uninstall()
+    return None if signals.has_heard else worker.bundle
 
 
 def _hide_tokens() -> None:

@@ -18,6 +18,7 @@ class StopSignals:
     """These are not the loop's own handlers, which hear of signals through a descriptor that every fork shares."""
 
     def __init__(self, on_terminate: Callable[[], None], on_interrupt: Callable[[], None]) -> None:
+        self.has_heard = False
         self._loop = asyncio.get_running_loop()
         self._actions: dict[int, Callable[[], None]] = {signal.SIGTERM: on_terminate, signal.SIGINT: on_interrupt}
         self._forking = threading.local()
@@ -27,7 +28,13 @@ class StopSignals:
         for number in _DEFAULTS:
             signal.signal(number, self._handle)
 
+    def uninstall(self) -> None:
+        """For a process that goes on after its loop, where a signal would otherwise be lost."""
+        for number, default in _DEFAULTS.items():
+            signal.signal(number, default)
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        self.has_heard = True
         self._loop.call_soon_threadsafe(self._actions[number])
 
     def _hold(self) -> None:

@@ -188,3 +188,34 @@ async def test_a_source_that_is_too_slow_to_open_names_the_flag(stack):
     flags = "--listen=127.0.0.1:0", "--deploy-timeout=2", "--worker-timeout=2"
     code, output = await stack.run("episode-broker", "serve", SOURCE, *flags, cwd=stack.folder)
     assert code == 1 and "took over 2 s. Raise --deploy-timeout." in output, output
+
+
+SIGNALS_ITSELF_AFTER_ITS_LOOP = """
+import threading
+
+def signal_after(loop):
+    while loop.is_running():
+        time.sleep(0.001)
+    os.kill(os.getpid(), {number})
+
+async def close(self):
+    threading.Thread(target=signal_after, args=[asyncio.get_running_loop()]).start()
+
+Counting.close = close
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+async def test_a_worker_that_is_stopped_just_before_it_would_start_again_ends(stack, number):
+    write_source(stack, 0, SIGNALS_ITSELF_AFTER_ITS_LOOP.format(number=int(number)))
+    broker = await stack.broker("--workers=0", source=SOURCE, cwd=stack.folder)
+    worker = stack.worker(broker, cwd=stack.folder)
+    [first] = await until(lambda: workers(broker, "ready"))
+    write_source(stack, 100)
+    await Client(broker.address).reload()
+
+    async def has_started_again():
+        return any(each["pid"] == worker.pid and each["id"] != first["id"] for each in await workers(broker))
+
+    await until(lambda: worker.popen.poll() is not None or has_started_again())
+    assert worker.popen.poll() is not None
