@@ -82,6 +82,8 @@ class Broker:
 
         `listening` starts the servers, `serving` hears when admission begins and ends, and `hang_up` ends every stream.
         """
+        # First, so that a journal which is refused leaves the whole state folder as it is.
+        last_run = LastRun(self.journal.open_episodes(), self.journal.whole_since(), time.time())
         await self._versions.resume(self._settings.bundles)
         failure: BrokerError | None = None
         async with self._tasks as tasks:
@@ -89,7 +91,6 @@ class Broker:
             clock = tasks.create_task(self._keep_time())
             self.core.configure(self._settings)
             try:
-                last_run = LastRun(self.journal.open_episodes(), self.journal.whole_since(), time.time())
                 self.core.recover(last_run, time.monotonic())
                 del last_run  # it holds every open episode's entries, and this frame lives as long as the broker
                 await self._launchers.take_over(list(self._versions.launched.values()))

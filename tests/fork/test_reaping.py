@@ -151,7 +151,8 @@ async def test_a_start_during_which_the_template_dies_goes_to_the_next_template(
     template, gate = gated
     starting = asyncio.create_task(template.start())
     held = await gate.held.get()
-    [forked] = [each for each in psutil.Process().children(recursive=True) if each.net_connections("tcp")]
+    family = psutil.Process(template._process.pid).children(recursive=True)
+    [forked] = [each for each in family if each.net_connections("tcp")]
     forked.parent().kill()
     await gate.release("")
     assert await ask(await starting, "1 + 1") == 2
