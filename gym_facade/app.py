@@ -20,7 +20,7 @@ from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import ClientDisconnect
 from starlette.routing import Match
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from broker.client import Client, Credentials
 from broker.client.episode import TooManyHeld
@@ -134,6 +134,28 @@ class Facade(FastAPI):
             # We cannot hang up, so the model will read the server's own 500 as a tool's output.
             self._give_up(read_head(scope).cookie, _STOPPED)
             raise
+
+    def build_middleware_stack(self) -> ASGIApp:
+        """Unless middleware has been added, Gym's posts go straight to their routes, which answer their own errors.
+
+        FastAPI's five built-in layers and its router would be a tenth of the facade's work.
+        """
+        stack = super().build_middleware_stack()
+        if self.user_middleware:
+            return stack
+        posts = [route for route in self.routes if "POST" in (getattr(route, "methods", None) or ())]
+
+        def app_for(scope: Scope) -> ASGIApp:
+            for route in posts if scope.get("method") == "POST" else ():
+                match, found = route.matches(scope)
+                if match is Match.FULL and isinstance(route, PostRoute):
+                    scope.update(found)
+                    return route.handle
+                if match is Match.FULL:
+                    break
+            return stack
+
+        return lambda scope, receive, send: app_for(scope)(scope, receive, send)
 
     @contextlib.asynccontextmanager
     async def _linked(self) -> AsyncIterator[None]:
