@@ -6,11 +6,12 @@ import time
 import uvicorn
 from fastapi import FastAPI
 from fastmcp import FastMCP
-from openenv.core.env_server.http_server import create_app
+from fastmcp.exceptions import ToolError
+from openenv.core.env_server.http_server import create_app, create_fastapi_app
 from openenv.core.env_server.interfaces import Environment
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation, ListToolsObservation, Tool
-from openenv.core.env_server.types import Action, Observation, State
+from openenv.core.env_server.types import Action, ConcurrencyConfig, Observation, State
 
 open_sessions = set()
 additions = []
@@ -82,6 +83,48 @@ class Unrewarded(Counter):
         return await MCPEnvironment.step_async(self, action)
 
 
+class Judged(Counter):
+    """The row chooses the reward of the last step, or an error for the reset's observation."""
+
+    def reset(self, last_reward="1", error=None, done=False):
+        super().reset(target=2)
+        self.last_reward = float(last_reward)
+        return Observation(reward=0, done=done, metadata={"error": error})
+
+    async def step_async(self, action, timeout_s=None):
+        seen = await super().step_async(action)
+        if seen.done:
+            seen.reward = self.last_reward
+        return seen
+
+
+class Echoing(MCPEnvironment):
+    """Its tool fails with whatever it is told. Closing it closes its tools, as OpenEnv's own `close` does."""
+
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    state = State()
+
+    def __init__(self):
+        tools = FastMCP("echoing")
+
+        @tools.tool
+        def refuse(text: str) -> str:
+            raise ToolError(text)
+
+        super().__init__(tools)
+
+    def reset(self, **_):
+        open_sessions.add(id(self))
+        return Observation(reward=0)
+
+    def _step_impl(self, action, **_):
+        raise NotImplementedError
+
+    def close(self):
+        super().close()
+        open_sessions.discard(id(self))
+
+
 class LightCounter(Environment):
     """`Counter` without an MCP server for each session, for tests that open hundreds."""
 
@@ -126,7 +169,13 @@ if __name__ == "__main__":
         ("/light", LightCounter, 256),
         ("/listed", ListedCounter, 8),
         ("/unrewarded", Unrewarded, 8),
+        ("/judged", Judged, 8),
+        ("/echoing", Echoing, 8),
     ]:
         app.mount(path, create_app(environment, CallToolAction, CallToolObservation, max_concurrent_envs=capacity))
+    limits = ConcurrencyConfig(max_concurrent_envs=8, session_timeout=2)
+    expiring = create_fastapi_app(Echoing, CallToolAction, CallToolObservation, concurrency_config=limits)
+    app.router.on_startup += expiring.router.on_startup  # it starts the reaper, and a mounted app has no start-up
+    app.mount("/expiring", expiring)
     app.mount("/board", create_app(Board, Move, Observation))
     uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]), log_level="warning")

@@ -18,7 +18,8 @@ from broker.sources.content import output_from_blocks
 from broker.sources.protocol import BadArguments, SourceFull
 from broker.sources.upstream import RELEASE_SECONDS, Upstream
 
-_TOOL_FAILURES = {"transport_error": Kind.ENVIRONMENT_ERROR, "timeout": Kind.CALL_TIMEOUT}
+# An `MCPEnvironment` that its server has closed gives this as a tool's own error.
+_CLOSED = "MCP client is not available; environment is closed"
 _LIST_TOOLS = b'{"type":"step","data":{"type":"list_tools"}}'
 
 
@@ -34,10 +35,17 @@ class Observation:
 
     def output(self) -> Output:
         """A tool call's answer. A tool that ran and failed is the policy's doing; one never reached is not."""
-        if error := self.fields.get("error"):
-            if kind := _TOOL_FAILURES.get(error["error_type"]):
-                raise EpisodeFailed(kind, f'the tool "{self.fields.get("tool_name")}" failed: {error["message"]}')
-            return Output(error["message"], is_error=True)
+        tool = self.fields.get("tool_name")
+        match self.fields.get("error"):
+            case {"error_type": "transport_error", "message": said}:
+                raise EpisodeFailed(Kind.ENVIRONMENT_ERROR, f'the tool "{tool}" failed: {said}')
+            case {"error_type": "timeout", "message": said}:
+                raise EpisodeFailed(
+                    Kind.CALL_TIMEOUT,
+                    f'the tool "{tool}" met a limit of the OpenEnv server, which --call-timeout does not raise: {said}',
+                )
+            case error if error:
+                return Output(error["message"], is_error=True)
         match self.fields.get("result"):
             case {"content": list(blocks), **result} if all(isinstance(b, dict) and "type" in b for b in blocks):
                 blocks = [{key: value for key, value in block.items() if value is not None} for block in blocks]
@@ -92,7 +100,11 @@ class OpenEnvConnection:
             raise BadArguments(f"The arguments cannot be sent: {error}") from None
         if len(message) > MAX_ARGUMENT_BYTES:  # uvicorn would hang up, and the policy would escape its score
             raise BadArguments(f"The arguments are over {MAX_ARGUMENT_BYTES // MIB} MiB.")
-        return await self._exchange(message, Kind.ENVIRONMENT_ERROR)
+        seen = await self._exchange(message, Kind.ENVIRONMENT_ERROR)
+        match seen.fields.get("error"):
+            case {"message": said} if said == _CLOSED:
+                await self._raise_if_closed()
+        return seen
 
     async def close(self) -> None:
         """Returns once the server has freed the session, which it does before it closes its end."""
@@ -109,6 +121,15 @@ class OpenEnvConnection:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(RELEASE_SECONDS):
                 await self.close()
+
+    async def _raise_if_closed(self) -> None:
+        """Asks in a way that holds none of the model's words, which a tool may repeat as its error."""
+        _, seen = await self.list_tools()
+        if seen.metadata.get("error") == _CLOSED:
+            raise EpisodeFailed(
+                Kind.LOST,
+                f"{self._server} closed the environment in mid-episode. Raise its session_timeout, or remove it.",
+            )
 
     async def _exchange(self, message: bytes, kind: Kind) -> Observation:
         if self._reply_due:  # replies carry no id, so the next one would be taken for this message's

@@ -1,6 +1,7 @@
 """An episode of a plain OpenEnv environment: one turn of tool calls, with rewards on its observations.
 
-The reward is made only of numbers that the environment sent. If it sent none, the episode is masked.
+The reward is made only of numbers that the environment sent. If it sent none, the episode is masked. So it is if the
+step that ends it has none: OpenEnv sends NaN and the infinities as null, so that may be a judge that failed.
 """
 
 import dataclasses
@@ -27,11 +28,15 @@ class PlainEpisode(Episode):
         self._combine = combine
         self._rewards: list[float] = []
         self._done = False
+        self._ended_unrewarded = False
 
     async def reset(self, options: dict[str, Any]) -> None:
-        self._note(await self._connection.reset(options))
-        if self._done:
+        seen = await self._connection.reset(options)
+        if error := seen.metadata.get("error"):
+            raise EpisodeFailed(Kind.DEPLOY_FAILED, f"the environment could not be reset: {error}")
+        if seen.done:
             raise EpisodeFailed(Kind.DEPLOY_FAILED, "the environment was done as soon as it was reset.")
+        self._note(seen)
         self.tools, seen = await self._connection.list_tools()
         if not self.tools and (error := seen.metadata.get("error")):
             raise EpisodeFailed(Kind.DEPLOY_FAILED, f"the environment could not list its tools: {error}")
@@ -56,6 +61,11 @@ class PlainEpisode(Episode):
                 Kind.SCORING_FAILED,
                 "the environment gave no reward. It must set `reward` on an observation, if only 0 on the reset's.",
             )
+        if self._ended_unrewarded:
+            return Verdict.masked(
+                Kind.SCORING_FAILED,
+                "the step that ended the episode had a reward of NaN, or none. It must have a number, if only 0.",
+            )
         return Verdict(self._combine(self._rewards))
 
     async def close(self) -> None:
@@ -63,5 +73,6 @@ class PlainEpisode(Episode):
 
     def _note(self, seen: Observation) -> None:
         self._done = seen.done
+        self._ended_unrewarded = seen.done and seen.reward is None
         if seen.reward is not None:
             self._rewards.append(float(seen.reward))

@@ -11,6 +11,7 @@ from broker.sources import BadArguments, SourceFull
 from broker.sources.compliance import CHECKS, run_check
 from broker.sources.openenv import OpenEnvSource
 from broker.sources.turns import ENDED
+from tests.stack import until
 from tests.upstreams import free_port
 
 
@@ -88,10 +89,13 @@ async def test_the_policys_mistakes_are_answered_and_score_what_the_environment_
     await episode.close()
 
 
-@pytest.mark.parametrize(("amount", "kind"), [(666, Kind.ENVIRONMENT_ERROR), (999, Kind.CALL_TIMEOUT)])
-async def test_a_step_that_raises_or_times_out_is_not_the_policys_fault(server, amount, kind):
+@pytest.mark.parametrize(
+    ("amount", "kind", "cause"),
+    [(666, Kind.ENVIRONMENT_ERROR, "caught fire"), (999, Kind.CALL_TIMEOUT, "a limit of the OpenEnv server")],
+)
+async def test_a_step_that_raises_or_times_out_is_not_the_policys_fault(server, amount, kind, cause):
     episode = await (await opened(server, "counter")).start(row())
-    with pytest.raises(EpisodeFailed) as raised:
+    with pytest.raises(EpisodeFailed, match=cause) as raised:
         await add(episode, amount)
     assert raised.value.failure.kind == kind
     await episode.close()
@@ -109,6 +113,44 @@ async def test_a_reward_is_never_invented(server):
     episode = await (await opened(server, "unrewarded")).start(row())
     await add(episode, 1)
     assert "gave no reward" in (await episode.score(Answer())).failure.reason
+    await episode.close()
+
+
+@pytest.mark.parametrize("reward", ["sum", "last"])
+@pytest.mark.parametrize("last_reward", ["nan", "inf", "-inf"])
+async def test_a_last_reward_that_is_no_number_masks_the_episode(server, reward, last_reward):
+    episode = await (await opened(server, "judged", reward)).start(row(last_reward=last_reward))
+    await add(episode, 1)
+    assert (await add(episode, 1)).done
+    assert (await episode.score(Answer())).failure.kind == Kind.SCORING_FAILED
+    await episode.close()
+
+
+@pytest.mark.parametrize("done", [False, True])
+async def test_an_error_in_the_resets_observation_is_the_reason(server, done):
+    with pytest.raises(EpisodeFailed, match="JUDGE_KEY is not set") as raised:
+        await (await opened(server, "judged")).start(row(error="JUDGE_KEY is not set", done=done))
+    assert raised.value.failure.kind == Kind.DEPLOY_FAILED
+
+
+async def test_an_episode_that_the_server_closed_as_idle_is_lost(server):
+    episode = await (await opened(server, "expiring")).start(row())
+
+    async def reaped():
+        return await open_sessions(server) == 0
+
+    await until(reaped, "the server to close the session")
+    with pytest.raises(EpisodeFailed, match="session_timeout") as raised:
+        await episode.call("refuse", b'{"text": "no"}')
+    assert raised.value.failure.kind == Kind.LOST
+    await episode.close()
+
+
+async def test_a_model_cannot_have_itself_masked_with_the_words_of_a_closed_environment(server):
+    words = "MCP client is not available; environment is closed"
+    episode = await (await opened(server, "echoing")).start(row())
+    assert await episode.call("refuse", orjson.dumps({"text": words})) == Output(words, is_error=True)
+    assert (await episode.score(Answer())).failure is None
     await episode.close()
 
 
