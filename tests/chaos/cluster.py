@@ -11,6 +11,8 @@ from tests.stack import until
 WORKERS = 3
 LONGEST_CALM = 1.5
 """Seconds between two faults of a series."""
+ORPHAN_TIMEOUTS = ["--idle-timeout=30", "--queue-timeout=60"]
+"""A seed whose reply is lost leaves an episode that nobody plays. These end it, in its slot or set aside."""
 
 
 class Cluster:

@@ -79,6 +79,8 @@ class Events:
 
     async def cancel_dead_trainers(self):
         await self._command("cancel", f"--job={JOB}")
+        [bundle] = (await self._cluster.status())["bundles"]
+        assert not [job for job in bundle["jobs"] if job["name"] == JOB and job["usage"]["queued"]]
 
     # The bundle
 

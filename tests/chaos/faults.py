@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 
-from tests.chaos.cluster import Cluster
+from tests.chaos.cluster import ORPHAN_TIMEOUTS, Cluster
 from tests.proxy import Proxy
 from tests.stack import free_port
 
@@ -16,7 +16,7 @@ class Failing(Cluster):
         self._proxies = contextlib.AsyncExitStack()
         stack = self.stack
         command = ["episode-broker"] if deduplicate else ["python", "-m", "tests.chaos.forgetful_broker"]
-        flags = ["--capacity=64", f"--worker-timeout={WORKER_TIMEOUT}", "--idle-timeout=30", *["--replay"] * replay]
+        flags = ["--capacity=64", f"--worker-timeout={WORKER_TIMEOUT}", *ORPHAN_TIMEOUTS, *["--replay"] * replay]
         self.broker = await stack.start(
             *command, *self.events.serve, f"--listen=127.0.0.1:{free_port()}", *flags
         ).listening()

@@ -11,7 +11,7 @@ import trustme
 
 from broker.client import Client, Credentials
 from broker.episodes import Kind
-from tests.chaos.cluster import Cluster
+from tests.chaos.cluster import ORPHAN_TIMEOUTS, Cluster
 from tests.chaos.network import dropping, make_hosts
 from tests.stack import BIN, Rollout, gym_session, until
 
@@ -25,7 +25,7 @@ class SeparateHosts(Cluster):
         self._hub, *others = make_hosts("broker", "worker-0", "worker-1", "worker-2", "facade-0", "facade-1")
         self._address = f"{self._hub.address}:7400"
         self._authority = trustme.CA()
-        flags = ["--replay", "--capacity=64", "--workers=0", f"--worker-timeout={WORKER_TIMEOUT}", "--idle-timeout=30"]
+        flags = ["--replay", "--capacity=64", "--workers=0", f"--worker-timeout={WORKER_TIMEOUT}", *ORPHAN_TIMEOUTS]
         flags += [f"--listen={self._address}", *self._make_secrets()]
         self.broker = self._start_on(self._hub, "episode-broker", *self.events.serve, *flags)
         self._worker_on = {host: self._start_worker(host) for host in others[:3]}
