@@ -62,6 +62,9 @@ class Events:
 
     async def lose_trainer(self):
         """Its episodes stay in the queue, through every later restart of the broker, until they are cancelled."""
+        if self._cluster.inflicted["lose_trainer"] and "--replay" not in self._cluster.broker.command:
+            # Without replay, the last trainer's queue would take the job's slots from this one.
+            await until(self._cancels, "a cancel that no restart of the broker cuts short")
         trainer = self._stack.start("python", "-m", "tests.chaos.doomed_trainer", *self._cluster.dial_flags("client"))
         await until(lambda: "playing" in trainer.output, "the doomed trainer to play")
         await trainer.kill()
@@ -71,6 +74,10 @@ class Events:
             return usage["queued"] and not any(usage["slots"].values())
 
         await self._until(only_queues, "the dead trainer's slots to go to others")
+
+    async def _cancels(self):
+        code, _ = await self._stack.run("episode-broker", "cancel", f"--job={JOB}", *self._cluster.dial_flags("admin"))
+        return code == 0
 
     async def _doomed_usage(self):
         [bundle] = (await self._cluster.status())["bundles"]

@@ -12,13 +12,7 @@ class Healthy(Cluster):
         self.fronts = [await self.stack.facade(self.broker) for _ in range(2)]
 
     def series(self):
-        return [[self.events.hand_over, self.lose_trainer, self.events.change_bundle]]
-
-    async def lose_trainer(self):
-        """Without replay, a job is cancelled before it starts again. Its old queue would take the job's slots."""
-        if self.inflicted["lose_trainer"]:
-            await self.events.cancel_dead_trainers()
-        await self.events.lose_trainer()
+        return [self.events.series()]
 
     def may_mask(self, kind):
         return False
