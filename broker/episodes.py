@@ -66,6 +66,7 @@ class Failure:
 
 UNPLAYED = Failure(Kind.CLOSED, "the episode was closed before its first call.")
 """By a close that may be the model's doing. Whoever verifies such an episode has a new one scored in its place."""
+NO_COOKIE = Failure(Kind.LOST, "the verify came without an episode's cookie. Keep the seed's cookie.")
 
 
 class EpisodeFailed(Exception):
@@ -173,6 +174,8 @@ class Catalog:
     """The names in its verdicts' `components`, so that even the first masked episode can list them."""
     originals: Mapping[tuple[str, int], Task] = field(default_factory=dict, repr=False, compare=False)
     """Set by the worker, not by the source: by split and index, the source's own form of each task."""
+    in_groups: bool = False
+    """Scoring waits for the rest of the episode's group, so an episode that is being scored takes up no slot."""
 
 
 @dataclass(frozen=True, slots=True)

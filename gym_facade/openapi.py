@@ -183,7 +183,7 @@ CLOSE_SESSION = {
 }
 
 AGGREGATE_METRICS = {
-    "description": "Gym's statistics. Without nemo-gym installed, those of the reward alone.",
+    "description": "A Gym source's own statistics, or else Gym's. Without nemo-gym, those of the reward alone.",
     "requestBody": _body(
         _object({"verify_responses": _field("array", "Verify replies.")}, "verify_responses"),
         two_tasks={"verify_responses": [{"_ng_task_index": 0, "reward": 1.0}, {"_ng_task_index": 1, "reward": 0.5}]},

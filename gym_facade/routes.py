@@ -4,8 +4,10 @@ The model's tool name goes into the path unchecked, so any route here may be cal
 cookie and arguments of its choosing. It gains nothing by that: see `marks.py`, `receipts.py` and `close_session`.
 """
 
+import asyncio
 import contextlib
 import hashlib
+import logging
 from collections.abc import Awaitable
 from functools import partial
 from urllib.parse import unquote
@@ -15,7 +17,7 @@ from starlette.responses import Response
 from broker.client import Client
 from broker.client.client import new_episode_id
 from broker.client.episode import CLOSED
-from broker.episodes import GYM_ROUTES, UNPLAYED, EpisodeFailed, Failure, Kind, Output, Task, Verdict
+from broker.episodes import GYM_ROUTES, NO_COOKIE, UNPLAYED, EpisodeFailed, Failure, Kind, Output, Task, Verdict
 from gym_facade import marks, rows
 from gym_facade.aggregate import aggregate
 from gym_facade.attempts import read_attempt
@@ -32,9 +34,10 @@ from gym_facade.skim import read_verify
 
 TOKEN_HEADER = "X-NeMo-Gym-Session-Token"
 
-_NO_COOKIE = Verdict.masked(Kind.LOST, "the verify came without an episode's cookie. Keep the seed's cookie.")
 _VERIFY_RULE = "A verify repeats the seeded row's fields and prompt, and adds a response."
 _BODILESS_STATUSES = (204, 304)
+
+log = logging.getLogger(__name__)
 
 
 class Routes:
@@ -115,8 +118,7 @@ class Routes:
         if not rows.has_response(body.fields):
             raise BadRequest(422, _not_a_tool("verify", _VERIFY_RULE))
         if cookie is None:
-            # The flow is unknown, but only the legacy one passes on Gym's own fields.
-            return self._verdict_reply(_NO_COOKIE, Echo(body, typed="_ng_task_index" not in body.fields), None)
+            return await self._verify_without_cookie(body)
 
         # Ahead of the marks, which are another row's if the model has seeded one.
         spoiled = verified_by_model(cookie, body.fields["response"])
@@ -154,8 +156,47 @@ class Routes:
         return reply(dumps({} if session is None else {"resources_session_id": session}), cookie)
 
     async def aggregate_metrics(self, post: Post) -> Response:
-        metrics = await aggregate(read_object(post.body).fields)
-        return reply(metrics, post.head.cookie)
+        body = read_object(post.body)
+        cookie = post.head.cookie
+        may_be_the_models = cookie is not None and cookie.stage is not Stage.FINISHED
+        if not may_be_the_models and (servers_own := await self._gym_servers_metrics(body)):
+            return _output_reply(servers_own, cookie)
+        return reply(await aggregate(body.fields), cookie)
+
+    async def _gym_servers_metrics(self, body: Body) -> Output | None:
+        try:
+            return await self._client.aggregate(self._choice.name(), body.json)
+        except EpisodeFailed as failed:
+            if failed.failure.kind != Kind.BROKER_UNREACHABLE:
+                raise BadRequest(502, f"the Gym server gave no statistics: {failed.failure.reason}") from None
+            log.warning("the broker is away, so /aggregate_metrics lacks any that its source adds: %s", failed)
+            return None
+
+    async def _verify_without_cookie(self, body: Body) -> Response:
+        """Some of Gym's agents never seed. But a transcript with tools' outputs had an episode, whose cookie was lost.
+
+        With MCP the transcript need not show them.
+        """
+        # The flow is unknown, but only the legacy one passes on Gym's own fields.
+        echo = Echo(body, typed="_ng_task_index" not in body.fields)
+        if self._options.mcp or rows.tool_outputs(body.fields["response"]):
+            return self._verdict_reply(Verdict(failure=NO_COOKIE), echo, None)
+        row = rows.row_of(body.fields)
+        cookie = _new_cookie(None, row, None).at_stage(Stage.FINISHED)
+        episode = self._client.episode(cookie.episode)
+        try:
+            # Neither request says that its caller resends: a hang-up would cost the rollout its place in the queue.
+            task = Task.named_by(row, dumps(row))
+            await episode.seed(self._choice.name(), self._options.job, task, attempt=read_attempt(row), implied=True)
+            verdict = await episode.verify(rows.last_reply(body.fields["response"]), request=body.json)
+        except EpisodeFailed as failed:
+            episode.give_up(failed.failure)
+            verdict = Verdict(failure=failed.failure)
+        except asyncio.CancelledError:
+            episode.give_up()
+            raise
+        self._names.learn_from_verdict(verdict)
+        return self._verdict_reply(verdict, echo, cookie)
 
     async def _verdict_without_scoring(self, body: Body, cookie: Cookie, spoiled: str | None) -> Verdict | None:
         """Ends the cookie's episode, if something else decides the rollout's verdict."""
@@ -187,7 +228,7 @@ class Routes:
     async def _score_unplayed(self, post: Post, cookie: Cookie) -> Verdict:
         """An episode that was closed before any call has earned what a new one of its task earns without calls."""
         body = read_object(post.body)
-        row = {name: value for name, value in body.fields.items() if name != "response"}
+        row = rows.row_of(body.fields)
         stand_in = hashlib.blake2b(cookie.episode.encode(), digest_size=16).hexdigest()
         episode = self._client.episode(stand_in)
         try:
@@ -310,7 +351,7 @@ def _not_a_tool(name: str, rule: str) -> str:
     return f"{Output.unknown_tool(name).text} {rule}"
 
 
-def _output_reply(output: Output, cookie: Cookie) -> Response:
+def _output_reply(output: Output, cookie: Cookie | None) -> Response:
     """With the status and media type of the Gym server that answered, if one did and they can be passed on."""
     status = output.status
     would_lose_text = status in _BODILESS_STATUSES and output.text

@@ -51,6 +51,10 @@ def has_response(request: Fields) -> bool:
     return isinstance(request.get(PARAMS), dict) and isinstance(request.get("response"), dict)
 
 
+def row_of(verify: Fields) -> Fields:
+    return {name: value for name, value in verify.items() if name != "response"}
+
+
 def prompt_texts(row: Fields) -> list[str]:
     params = row.get(PARAMS)
     messages = params.get("input") if isinstance(params, dict) else None

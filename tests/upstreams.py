@@ -77,8 +77,11 @@ def gym_data(name, file="example.jsonl"):
     return [json.loads(line) for line in (gym_folder(name) / "data" / file).read_text().splitlines()]
 
 
-def gym_server(name, **settings):
-    """A resources server from Gym's wheel, launched with the variables that `gym env start` would give it."""
+def gym_server(name, *, models=None, **settings):
+    """A resources server from Gym's wheel, launched with the variables that `gym env start` would give it.
+
+    `models` has the port of each model server that it calls, by name.
+    """
     port = free_port()
     block = {"entrypoint": "app.py", "domain": "agent", "host": "127.0.0.1", "port": port, **settings}
     config = {
@@ -86,6 +89,9 @@ def gym_server(name, **settings):
         "head_server": {"host": "127.0.0.1", "port": port},  # never dialled by these servers
         "dry_run": False,
     }
+    for model, model_port in (models or {}).items():
+        address = {"entrypoint": "app.py", "host": "127.0.0.1", "port": model_port}
+        config[model] = {"responses_api_models": {model: address}}
     environment = {"NEMO_GYM_CONFIG_DICT": json.dumps(config), "NEMO_GYM_CONFIG_PATH": name}
     return Server(port, ["-m", f"resources_servers.{name}.app"], environment, cwd=tempfile.gettempdir())
 

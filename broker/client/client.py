@@ -13,7 +13,7 @@ import grpc
 
 from broker.client.episode import Episode, Habits
 from broker.client.link import BROKER_TIMEOUT, Link
-from broker.episodes import DEFAULT_ADDRESS, DEFAULT_JOB, BrokerError, Catalog, EpisodeFailed, Task
+from broker.episodes import DEFAULT_ADDRESS, DEFAULT_JOB, BrokerError, Catalog, EpisodeFailed, Kind, Output, Task
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 from broker.wire.broker_pb2_grpc import BrokerServiceStub
@@ -96,6 +96,22 @@ class Client:
     def episode(self, episode_id: str) -> Episode:
         """The episode with this id, whichever client seeded it."""
         return Episode(self._link, self._habits, episode_id)
+
+    async def aggregate(self, bundle: str, request: bytes) -> Output | None:
+        """For a relay of HTTP: what the bundle's Gym server answers at /aggregate_metrics, or None if it has none.
+
+        Raises `EpisodeFailed` if the broker or the server cannot be reached.
+        """
+        if self._habits.whole_rows is False and not self.connected:
+            return None
+        reply = await self._link.ask(pb.Request(aggregate=pb.Aggregate(bundle=bundle)))
+        if reply.refusal:
+            whole = pb.Request(aggregate=pb.Aggregate(bundle=bundle, request=request), whole=True)
+            reply = await self._link.ask(whole, len(request))
+        is_unknown = reply.failure.kind == Kind.BAD_ROW  # to a broker of the first release
+        if reply.HasField("failure") and not is_unknown:
+            raise EpisodeFailed(reply.failure.kind, reply.failure.reason)
+        return codec.decode_output(reply.output) if reply.HasField("output") else None
 
     async def describe(self, bundle: str = "") -> tuple[str, Catalog]:
         """The bundle's name and catalog."""

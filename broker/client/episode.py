@@ -43,7 +43,8 @@ class Step(NamedTuple):
 class Habits:
     """What a client has learned of the broker's sources."""
 
-    whole_rows: bool = False
+    whole_rows: bool | None = None
+    """None until a seed has been answered."""
 
 
 class Episode:
@@ -112,6 +113,7 @@ class Episode:
         keyed: bool = False,
         resends: bool = False,
         attempt: Attempt | None = None,
+        implied: bool = False,
     ) -> Sequence[str]:
         """Returns the names of the bundle's reward components, as far as the broker knows them."""
         reference = pb.Task(
@@ -128,6 +130,7 @@ class Episode:
             keyed=keyed,
             resends=resends,
             attempt=codec.encode_attempt(attempt),
+            implied=implied,
         )
         frame = pb.Request(episode=self.id, seed=seed)
         try:

@@ -12,6 +12,7 @@ from broker.pool.limits import Limits
 from broker.pool.pool import Pool
 from broker.settings import DEFAULT_SLOTS, BundleTable
 from broker.sources.reward import Reward
+from broker.sources.spec import SourceKind
 from broker.sources.version import Version
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
@@ -28,7 +29,7 @@ class Served:
         self.table = table
         self.version = version
         self.version_name = version.name
-        self.pooled = pool.add_bundle(name, _limits(table))
+        self.pooled = pool.add_bundle(name, _limits(table, in_groups=False))
         self.results = results
         """Of all the bundle's versions."""
         self.index: TaskIndex | None = None
@@ -56,13 +57,17 @@ class Served:
         return self.index is not None and self.index.catalog.any_tool
 
     @property
+    def is_gym_server(self) -> bool:
+        return self.version.spec.kind is SourceKind.GYM
+
+    @property
     def wants_whole(self) -> bool:
         return self.index is None or self.index.catalog.whole_rows
 
     def configure(self, table: BundleTable) -> None:
         self.table = table
         self.retiring = False
-        self._pool.set_limits(self.pooled, _limits(table))
+        self._set_limits()
 
     def retire(self) -> None:
         """It takes no new episodes, and goes when its own have ended."""
@@ -86,12 +91,17 @@ class Served:
             self._digest = ready.digest
             self.catalog_digest = ready.catalog_digest
             self.learn_components(self.index.catalog.components)
+            self._set_limits()
         return self.index if ready.catalog_digest == self.catalog_digest else None
 
     def learn_components(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self.components and len(self.components) < MAX_COMPONENTS and len(name) <= MAX_NAME_LENGTH:
                 self.components.append(name)
+
+    def _set_limits(self) -> None:
+        in_groups = self.index is not None and self.index.catalog.in_groups
+        self._pool.set_limits(self.pooled, _limits(self.table, in_groups=in_groups))
 
 
 class Bundles(dict[str, Served]):
@@ -101,7 +111,7 @@ class Bundles(dict[str, Served]):
         return self[choose_bundle(name, self)]
 
 
-def _limits(table: BundleTable) -> Limits:
+def _limits(table: BundleTable, *, in_groups: bool) -> Limits:
     return Limits(
         capacity=table.capacity or math.inf,
         slots=table.capacity or DEFAULT_SLOTS,
@@ -113,4 +123,5 @@ def _limits(table: BundleTable) -> Limits:
         warm_timeout=table.warm_timeout,
         max_deploys=table.max_deploys,
         outage_timeout=table.outage_timeout,
+        in_groups=in_groups,
     )

@@ -3,6 +3,7 @@
 import re
 
 from broker.core.absence import Absences
+from broker.core.aggregates import Aggregates
 from broker.core.bundles import Bundles, Served
 from broker.core.client_stream import ClientStream
 from broker.core.loop import EffectLoop, OpenEpisode
@@ -12,6 +13,7 @@ from broker.episodes import (
     MAX_ID_LENGTH,
     MAX_NAME_LENGTH,
     MAX_TOOLS,
+    NO_COOKIE,
     TOOL_NAME,
     BrokerError,
     EpisodeFailed,
@@ -33,11 +35,12 @@ _NO_ROOM_TO_WAIT = Failure(
 
 
 class Clients:
-    def __init__(self, loop: EffectLoop, bundles: Bundles, absences: Absences) -> None:
+    def __init__(self, loop: EffectLoop, bundles: Bundles, absences: Absences, aggregates: Aggregates) -> None:
         self.draining = False
         self._loop = loop
         self._bundles = bundles
         self._absences = absences
+        self._aggregates = aggregates
 
     def drain(self) -> None:
         """Masks every seed from now on."""
@@ -52,6 +55,8 @@ class Clients:
                 pass  # asked twice on one stream; the first is answered
             elif kind in ("call", "verify", "list_tools"):
                 self._ask(stream, frame, kind)
+            elif kind == "aggregate":
+                self._aggregates.ask(stream, frame)
             elif not _EPISODE_ID.fullmatch(frame.episode):
                 raise EpisodeFailed(Kind.BAD_ROW, "an episode's id is 16 to 64 letters, digits, - or _.")
             elif kind == "seed":
@@ -169,6 +174,8 @@ class Clients:
         served = None
         try:
             served = self._served(seed)
+            if seed.implied and not served.is_gym_server:
+                raise EpisodeFailed(NO_COOKIE.kind, NO_COOKIE.reason)
             if served.wants_whole and not frame.whole:
                 stream.port.send(pb.Reply(id=frame.id, refusal=pb.REFUSAL_NEEDS_WHOLE))
                 return None

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from broker.core import stand_ins
 from broker.core.absence import Absences
+from broker.core.aggregates import Aggregates
 from broker.core.bundles import Bundles, Served
 from broker.core.client_stream import ClientStream
 from broker.core.clients import Clients
@@ -15,6 +16,7 @@ from broker.core.loop import EffectLoop
 from broker.core.ports import JournalPort
 from broker.core.recovery import LastRun, recover
 from broker.core.results import Results
+from broker.core.stalls import lend_stalled_slots
 from broker.core.status import note_limit, status_of
 from broker.core.workers import BundleWorkers, Member, WorkerPort, outdated
 from broker.episodes import MAX_NAME_LENGTH, BrokerError, Failure, Kind, TaskIndex
@@ -41,7 +43,8 @@ class Core:
         self._worker_timeout = worker_timeout
         self._loop = EffectLoop(self.pool, journal)
         self._absences = Absences(self._loop)
-        self._clients = Clients(self._loop, self.bundles, self._absences)
+        self._aggregates = Aggregates(self._loop, self.workers)
+        self._clients = Clients(self._loop, self.bundles, self._absences, self._aggregates)
         self._joined: dict[WorkerPort, tuple[BundleWorkers, Member]] = {}
 
     @property
@@ -165,11 +168,13 @@ class Core:
 
     def worker_sent(self, port: WorkerPort, report: pb.Report, now: float) -> None:
         with self._loop.event(now):
-            if port in self._joined:
+            if port not in self._joined:
+                self._join(port, report.join)
+            elif report.slot in self._aggregates:
+                self._aggregates.receive(report)
+            else:
                 workers, member = self._joined[port]
                 workers.receive(member, port, report)
-            else:
-                self._join(port, report.join)
 
     def worker_left(self, port: WorkerPort, now: float) -> None:
         with self._loop.event(now):
@@ -227,9 +232,12 @@ class Core:
                 note_limit(self.pool, served, elapsed, now)
                 if self.draining or served.retiring or self.bundles[served.name] is not served:
                     self.pool.cool(served.pooled)
+                if served.is_gym_server:
+                    lend_stalled_slots(self.pool, served, now)
             self.pool.tick(now)
         with self._loop.event(now):
             self._absences.tick(elapsed, self.job_timeout)
+            self._aggregates.tick()
         self._drop_retired(now)
 
     def _drop_retired(self, now: float) -> None:

@@ -245,6 +245,7 @@ class EffectLoop:
         if end.verdict.HasField("failure"):
             self._mask_log.note(end.verdict.failure, pooled.id, served.name, pooled.job, self.now)
         else:
+            self.pool.scored(pooled, self.now)
             served.learn_components(end.verdict.components)
 
     def _close(self, episode: OpenEpisode) -> None:

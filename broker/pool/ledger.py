@@ -61,9 +61,7 @@ class Ledger:
     def occupy(self, worker: PooledWorker, number: int, task: Task, now: float) -> Slot:
         slot = Slot(number, worker, task)
         worker.held[number] = slot
-        self.held += 1
-        worker.bundle.held += 1
-        worker.bundle.family.held += 1
+        self._count(slot, 1)
         worker.bundle.family.deploys[worker.host] += 1
         worker.bundle.deploying.start(slot, now)
         return slot
@@ -95,7 +93,7 @@ class Ledger:
     def detach(self, episode: PooledEpisode) -> None:
         bundle = episode.bundle
         self.set_aside(episode)
-        for clock in (bundle.waiting, bundle.unanswered, bundle.busy, bundle.idle):
+        for clock in (bundle.waiting, bundle.unanswered, bundle.busy, bundle.idle, bundle.awaiting_group):
             clock.stop(episode)
         if slot := episode.slot:
             episode.slot = None
@@ -126,7 +124,15 @@ class Ledger:
         if slot.worker.bundle.deploying.stop(slot):
             slot.worker.bundle.family.deploys[slot.worker.host] -= 1
 
+    def lend(self, slot: Slot) -> None:
+        if not slot.is_lent:
+            slot.is_lent = True
+            self._count(slot, -1)
+
     def tear_down(self, slot: Slot) -> None:
+        if slot.is_lent:
+            slot.is_lent = False
+            self._count(slot, 1)
         if slot.state is not SlotState.CLOSING:
             self.stop_deploying(slot)
             self.bundles[slot.worker.bundle].spares.discard(slot)
@@ -137,14 +143,20 @@ class Ledger:
     def release(self, slot: Slot) -> None:
         bundle = slot.worker.bundle
         del slot.worker.held[slot.number]
-        self.held -= 1
-        bundle.held -= 1
-        bundle.family.held -= 1
+        self._count(slot, -1)
         bundle.closing -= 1
-        if lane := slot.lane:
-            lane.held -= 1
-            lane.job.held -= 1
-            self._forget_if_empty(bundle, lane)
+        if slot.lane:
+            self._forget_if_empty(bundle, slot.lane)
+
+    def _count(self, slot: Slot, change: int) -> None:
+        """Against every limit that the slot is under."""
+        self.held += change
+        slot.worker.taken += change
+        slot.worker.bundle.held += change
+        slot.worker.bundle.family.held += change
+        if slot.lane:
+            slot.lane.held += change
+            slot.lane.job.held += change
 
     def _forget_if_empty(self, bundle: Bundle, lane: Lane) -> None:
         if not lane.episodes and not lane.held:

@@ -18,3 +18,10 @@ class Limits:
     """On one host. None leaves it to each worker."""
     outage_timeout: float = 0.0
     """How long failed deploys are tried again. With 0 they are not."""
+    in_groups: bool = False
+    """The source has said that its scoring waits for the episode's group."""
+
+    @property
+    def group_timeout(self) -> float:
+        """For such scoring, which lasts until the group's last episode has had its own wait for a slot."""
+        return self.queue_timeout + self.call_timeout

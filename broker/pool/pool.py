@@ -4,7 +4,7 @@
 
 1. A slot is held from the decision to deploy until the worker reports the teardown, so a source never sees more than
    its capacity, and every deploy is followed by exactly one teardown unless its worker is gone.
-2. No slot stays free while an episode in line may take it, except by the last two rules.
+2. No slot stays free while an episode in line may take it, except by rules 8 and 9.
 3. An episode ends exactly once: by `end`, or by a `Mask` effect.
 4. A seed is answered at once while fewer than `max_queue` answered episodes wait, and is held back otherwise.
 5. A queued episode whose caller has gone, or has long been silent, is set aside. It keeps its place for when the
@@ -17,6 +17,8 @@
    worker for `outage_timeout`.
 9. Suspects are deployed ahead of the queue, on a worker that takes no others (`quarantine.py`).
 10. Bundles of one name are its versions. They share its capacity, and are served as one queue (`turns.py`).
+11. A slot whose scoring waits for the rest of its group is lent: until its teardown it counts against no limit, so that
+    the rest can be played. That is the one exception to the first rule.
 
 Each method is an event. What must be done about it is appended to `effects`, for the caller to carry out in order.
 """
@@ -50,6 +52,10 @@ class Pool:
     @property
     def held(self) -> int:
         return self._ledger.held
+
+    def unused_number(self) -> int:
+        """One that no slot has or will have."""
+        return next(self._ledger.numbers)
 
     # Settings and workers. Call `settle` after changing a bundle's limits or making a worker usable.
 
@@ -185,13 +191,33 @@ class Pool:
     def work(self, episode: PooledEpisode, now: float, *, scoring: bool = False) -> None:
         """A call or scoring begins, and the idle clock stops."""
         self._end_turn(episode, now)
-        episode.bundle.busy.start(episode, now)
+        bundle = episode.bundle
+        bundle.busy.start(episode, now)
         if scoring and episode.slot:
             episode.slot.state = SlotState.SCORING
+            if bundle.limits.in_groups:
+                bundle.busy.stop(episode)
+                bundle.awaiting_group.start(episode, now)
+                self.lend([episode.slot], now)
+
+    def lend(self, slots: Iterable[Slot], now: float) -> None:
+        """Their scoring waits for episodes that have no slot yet."""
+        for slot in slots:
+            assert slot.episode
+            slot.worker.bundle.quarantine.discard(slot.episode)  # those may be suspects too
+            self._ledger.lend(slot)
+        self.settle(now)
 
     def rest(self, episode: PooledEpisode, now: float) -> None:
         episode.bundle.busy.stop(episode)
         episode.bundle.idle.start(episode, now)
+
+    def scored(self, episode: PooledEpisode, now: float) -> None:
+        bundle = episode.bundle
+        if episode in bundle.busy:
+            seconds = now - bundle.busy.since[episode]
+            if bundle.quickest_scoring is None or seconds < bundle.quickest_scoring:
+                bundle.quickest_scoring = seconds
 
     def end(self, episode: PooledEpisode, now: float) -> None:
         self._ledger.end(episode)
@@ -296,6 +322,9 @@ class Pool:
             for episode in bundle.busy.expired(now, limits.call_timeout):
                 what = "scoring" if episode.slot and episode.slot.state is SlotState.SCORING else "a tool call"
                 reason = f"{what} outlasted call-timeout ({limits.call_timeout:g} s)."
+                self._ledger.mask(episode, Kind.CALL_TIMEOUT, reason)
+            for episode in bundle.awaiting_group.expired(now, limits.group_timeout):
+                reason = f"its group's scoring outlasted queue-timeout plus call-timeout ({limits.group_timeout:g} s)."
                 self._ledger.mask(episode, Kind.CALL_TIMEOUT, reason)
             self._expire_warmth(bundle, now)
             bundle.retries.tick(now, limits)

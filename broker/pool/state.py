@@ -56,6 +56,8 @@ class Slot:
     episode: PooledEpisode | None = None
     """None while it is a spare, which is a warm episode that nobody has claimed, and while it closes."""
     lane: Lane | None = None
+    is_lent: bool = False
+    """Its scoring waits for its group, so it counts against no limit until its teardown."""
 
     @property
     def is_starting(self) -> bool:
@@ -72,6 +74,8 @@ class PooledWorker:
     usable: bool = False
     held: dict[int, Slot] = field(default_factory=dict)
     breaker: Breaker = field(default_factory=Breaker)
+    taken: int = 0
+    """How many of the slots that it holds are not lent."""
 
     @property
     def size(self) -> int:
@@ -117,10 +121,14 @@ class Bundle:
     deploying: Clock[Slot] = field(default_factory=Clock)
     busy: Clock[PooledEpisode] = field(default_factory=Clock)
     idle: Clock[PooledEpisode] = field(default_factory=Clock)
+    awaiting_group: Clock[PooledEpisode] = field(default_factory=Clock)
+    """Those being scored by a source that is `limits.in_groups`. They are not `busy`."""
+    quickest_scoring: float | None = None
+    """In seconds, of all so far."""
 
     @property
     def capacity(self) -> int:
-        offered = sum(worker.size if worker.usable else len(worker.held) for worker in self.workers.values())
+        offered = sum(worker.size if worker.usable else worker.taken for worker in self.workers.values())
         return int(min(self.limits.capacity, offered))
 
     @property
@@ -146,7 +154,7 @@ class Bundle:
         best = None
         best_rank = math.inf
         for worker in workers:
-            load = len(worker.held) / worker.size
+            load = worker.taken / worker.size
             rank = load + (worker in shunned)
             most_deploys = self.limits.max_deploys or worker.max_deploys
             if load < 1 and rank < best_rank and self.family.deploys[worker.host] < most_deploys:

@@ -6,7 +6,7 @@ The worker runs one operation of an episode at a time, and calls `Episode.close`
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from broker import exact_json
 from broker.episodes import Answer, BrokerError, Catalog, Output, Task, Tool, Verdict
@@ -57,6 +57,14 @@ class Source(ABC):
 
     async def close(self) -> None:  # noqa: B027
         """Releases what `open` took, after every episode has closed."""
+
+
+@runtime_checkable
+class Aggregating(Protocol):
+    """A source with statistics of its own. Only a Gym server is asked for them."""
+
+    async def aggregate_metrics(self, request: bytes) -> Output:
+        """A failure is an output too, with an HTTP status."""
 
 
 def parse_arguments(arguments: bytes) -> dict[str, Any]:

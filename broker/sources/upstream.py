@@ -6,11 +6,13 @@ A POST is sent once and never again, no redirect is followed, and no message sho
 from collections.abc import Mapping
 from dataclasses import dataclass
 from http.cookies import SimpleCookie
+from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
 
-from broker.episodes import MAX_BODY_BYTES, MIB, BrokerError, EpisodeFailed, Kind
+from broker import exact_json
+from broker.episodes import MAX_BODY_BYTES, MIB, BrokerError, EpisodeFailed, Kind, Output
 
 CONNECT_SECONDS = 10
 # A request sent just as the server drops an idle connection is lost, and may not be sent again. So we drop it first,
@@ -34,6 +36,19 @@ class Reply:
     @property
     def ok(self) -> bool:
         return 200 <= self.status < 300
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The JSON object in its body, or an empty one."""
+        try:
+            parsed = exact_json.loads(self.body)
+        except ValueError:
+            return {}
+        return parsed if isinstance(parsed, dict) else {}
+
+    def as_output(self) -> Output:
+        text = self.body.decode(errors="replace")
+        return Output(text, is_error=self.status >= 400, status=self.status, media_type=self.media_type)
 
     def __str__(self) -> str:
         return f"HTTP {self.status}: {' '.join(self.body[:500].decode(errors='replace').split())}"

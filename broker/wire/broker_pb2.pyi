@@ -41,18 +41,20 @@ class Task(_message.Message):
     def __init__(self, split: _Optional[str] = ..., index: _Optional[int] = ..., task_id: _Optional[str] = ..., prompt: _Optional[str] = ..., system_prompt: _Optional[str] = ..., toolset: _Optional[str] = ..., turns: _Optional[int] = ..., row: _Optional[bytes] = ..., lane: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class Catalog(_message.Message):
-    __slots__ = ("tasks", "whole_rows", "any_tool", "heavy", "components")
+    __slots__ = ("tasks", "whole_rows", "any_tool", "heavy", "components", "in_groups")
     TASKS_FIELD_NUMBER: _ClassVar[int]
     WHOLE_ROWS_FIELD_NUMBER: _ClassVar[int]
     ANY_TOOL_FIELD_NUMBER: _ClassVar[int]
     HEAVY_FIELD_NUMBER: _ClassVar[int]
     COMPONENTS_FIELD_NUMBER: _ClassVar[int]
+    IN_GROUPS_FIELD_NUMBER: _ClassVar[int]
     tasks: _containers.RepeatedCompositeFieldContainer[Task]
     whole_rows: bool
     any_tool: bool
     heavy: bool
     components: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., whole_rows: bool = ..., any_tool: bool = ..., heavy: bool = ..., components: _Optional[_Iterable[str]] = ...) -> None: ...
+    in_groups: bool
+    def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., whole_rows: bool = ..., any_tool: bool = ..., heavy: bool = ..., components: _Optional[_Iterable[str]] = ..., in_groups: bool = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "reason")
@@ -161,7 +163,7 @@ class PlayResponse(_message.Message):
     def __init__(self, frames: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., flow: _Optional[_Union[Flow, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "episode", "hello", "seed", "call", "verify", "close", "list_tools", "abandon", "whole", "by_model")
+    __slots__ = ("id", "episode", "hello", "seed", "call", "verify", "close", "list_tools", "abandon", "aggregate", "whole", "by_model")
     ID_FIELD_NUMBER: _ClassVar[int]
     EPISODE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -171,6 +173,7 @@ class Request(_message.Message):
     CLOSE_FIELD_NUMBER: _ClassVar[int]
     LIST_TOOLS_FIELD_NUMBER: _ClassVar[int]
     ABANDON_FIELD_NUMBER: _ClassVar[int]
+    AGGREGATE_FIELD_NUMBER: _ClassVar[int]
     WHOLE_FIELD_NUMBER: _ClassVar[int]
     BY_MODEL_FIELD_NUMBER: _ClassVar[int]
     id: int
@@ -182,9 +185,10 @@ class Request(_message.Message):
     close: Failure
     list_tools: Signal
     abandon: Abandon
+    aggregate: Aggregate
     whole: bool
     by_model: bool
-    def __init__(self, id: _Optional[int] = ..., episode: _Optional[str] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., seed: _Optional[_Union[Seed, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Failure, _Mapping]] = ..., list_tools: _Optional[_Union[Signal, _Mapping]] = ..., abandon: _Optional[_Union[Abandon, _Mapping]] = ..., whole: bool = ..., by_model: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., episode: _Optional[str] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., seed: _Optional[_Union[Seed, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Failure, _Mapping]] = ..., list_tools: _Optional[_Union[Signal, _Mapping]] = ..., abandon: _Optional[_Union[Abandon, _Mapping]] = ..., aggregate: _Optional[_Union[Aggregate, _Mapping]] = ..., whole: bool = ..., by_model: bool = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("client", "max_held", "heartbeat", "stream", "max_waiting", "job")
@@ -203,7 +207,7 @@ class Hello(_message.Message):
     def __init__(self, client: _Optional[str] = ..., max_held: _Optional[int] = ..., heartbeat: _Optional[float] = ..., stream: _Optional[int] = ..., max_waiting: _Optional[int] = ..., job: _Optional[str] = ...) -> None: ...
 
 class Seed(_message.Message):
-    __slots__ = ("bundle", "job", "task", "shown", "keyed", "resends", "attempt")
+    __slots__ = ("bundle", "job", "task", "shown", "keyed", "resends", "attempt", "implied")
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
@@ -211,6 +215,7 @@ class Seed(_message.Message):
     KEYED_FIELD_NUMBER: _ClassVar[int]
     RESENDS_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    IMPLIED_FIELD_NUMBER: _ClassVar[int]
     bundle: str
     job: str
     task: Task
@@ -218,7 +223,8 @@ class Seed(_message.Message):
     keyed: bool
     resends: bool
     attempt: Attempt
-    def __init__(self, bundle: _Optional[str] = ..., job: _Optional[str] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., keyed: bool = ..., resends: bool = ..., attempt: _Optional[_Union[Attempt, _Mapping]] = ...) -> None: ...
+    implied: bool
+    def __init__(self, bundle: _Optional[str] = ..., job: _Optional[str] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., keyed: bool = ..., resends: bool = ..., attempt: _Optional[_Union[Attempt, _Mapping]] = ..., implied: bool = ...) -> None: ...
 
 class Attempt(_message.Message):
     __slots__ = ("group", "sibling", "number")
@@ -259,6 +265,14 @@ class Verify(_message.Message):
     resends: bool
     calls: int
     def __init__(self, reply: _Optional[str] = ..., request: _Optional[bytes] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., seen: _Optional[int] = ..., resends: bool = ..., calls: _Optional[int] = ...) -> None: ...
+
+class Aggregate(_message.Message):
+    __slots__ = ("bundle", "request")
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    bundle: str
+    request: bytes
+    def __init__(self, bundle: _Optional[str] = ..., request: _Optional[bytes] = ...) -> None: ...
 
 class Abandon(_message.Message):
     __slots__ = ("request", "unsure", "missed_call")
@@ -311,7 +325,7 @@ class WorkResponse(_message.Message):
     def __init__(self, frames: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., flow: _Optional[_Union[Flow, _Mapping]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("slot", "welcome", "start", "step", "score", "close", "dismiss", "stand_in", "start_again")
+    __slots__ = ("slot", "welcome", "start", "step", "score", "close", "dismiss", "stand_in", "start_again", "aggregate")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -321,6 +335,7 @@ class Command(_message.Message):
     DISMISS_FIELD_NUMBER: _ClassVar[int]
     STAND_IN_FIELD_NUMBER: _ClassVar[int]
     START_AGAIN_FIELD_NUMBER: _ClassVar[int]
+    AGGREGATE_FIELD_NUMBER: _ClassVar[int]
     slot: int
     welcome: Welcome
     start: Task
@@ -330,7 +345,8 @@ class Command(_message.Message):
     dismiss: str
     stand_in: str
     start_again: Signal
-    def __init__(self, slot: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., start: _Optional[_Union[Task, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., score: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Signal, _Mapping]] = ..., dismiss: _Optional[str] = ..., stand_in: _Optional[str] = ..., start_again: _Optional[_Union[Signal, _Mapping]] = ...) -> None: ...
+    aggregate: bytes
+    def __init__(self, slot: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., start: _Optional[_Union[Task, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., score: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Signal, _Mapping]] = ..., dismiss: _Optional[str] = ..., stand_in: _Optional[str] = ..., start_again: _Optional[_Union[Signal, _Mapping]] = ..., aggregate: _Optional[bytes] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("number", "client", "request", "call")

@@ -68,6 +68,7 @@ def encode_catalog(catalog: Catalog) -> pb.Catalog:
         any_tool=catalog.any_tool,
         heavy=catalog.heavy,
         components=map(valid, catalog.components),
+        in_groups=catalog.in_groups,
     )
 
 
@@ -78,6 +79,7 @@ def decode_catalog(catalog: pb.Catalog) -> Catalog:
         any_tool=catalog.any_tool,
         heavy=catalog.heavy,
         components=tuple(catalog.components),
+        in_groups=catalog.in_groups,
     )
 
 

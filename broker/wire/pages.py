@@ -71,5 +71,7 @@ async def digest_of(catalog: Catalog) -> str:
             task.lane = ""  # workers agree on their tasks, whichever lane each can play them in
             task.digest = ""  # a worker of the first release has none, and must agree with one that has
         digest.update(pb.Catalog(tasks=page).SerializeToString(deterministic=True))
-    digest.update(encode_without_tasks(catalog).SerializeToString(deterministic=True))
+    rest = encode_without_tasks(catalog)
+    rest.in_groups = False  # which a worker of the first release does not know either
+    digest.update(rest.SerializeToString(deterministic=True))
     return digest.hexdigest()

@@ -47,6 +47,7 @@ def sound_catalog(catalog: Catalog) -> Catalog:
         heavy=bool(catalog.heavy),
         components=_component_names(catalog.components),
         originals=originals,
+        in_groups=bool(catalog.in_groups),
     )
 
 

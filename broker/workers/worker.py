@@ -22,7 +22,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ from broker.console.process import prepare_to_serve
 from broker.episodes import BrokerError, Kind, TaskIndex
 from broker.sources import Source
 from broker.sources.forks import end_if_fork
-from broker.sources.protocol import ServerDown
+from broker.sources.protocol import Aggregating, ServerDown
 from broker.sources.spec import SourceSpec
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
@@ -96,7 +96,8 @@ class Worker:
         self._scratch = scratch
         self._players: dict[int, Player] = {}
         self._playing: dict[int, asyncio.Task[None]] = {}
-        self._getting_ready: set[asyncio.Task[None]] = set()
+        self._errands: set[asyncio.Task[None]] = set()
+        """What it does for no episode."""
         self._spec: SourceSpec | None = None
         self._opened: _Opened | None = None
         self._opening = asyncio.Lock()
@@ -149,9 +150,9 @@ class Worker:
     async def _wind_up(self, link: asyncio.Task[None], watch: asyncio.Task[None]) -> None:
         self.stop()
         self._ready_on = None
-        for task in (watch, *self._getting_ready):
+        for task in (watch, *self._errands):
             task.cancel()
-        await asyncio.wait([watch, *self._getting_ready])
+        await asyncio.wait([watch, *self._errands])
         patience = WORN_TEARDOWN_TIMEOUT if self.is_worn_out else TEARDOWN_TIMEOUT
         await self._close_slots(list(self._players), patience)
         if self._stream:  # the broker ends the stream when it has read this
@@ -221,9 +222,9 @@ class Worker:
             self.bundle = command.welcome.bundle
             self._version = command.welcome.version
             self._stream.set_heartbeat(command.welcome.heartbeat)
-            task = asyncio.create_task(self._get_ready(command.welcome, self._stream))
-            self._getting_ready.add(task)
-            task.add_done_callback(self._getting_ready.discard)
+            self._run_errand(self._get_ready(command.welcome, self._stream))
+        elif kind == "aggregate" and isinstance(self._source, Aggregating):
+            self._run_errand(self._aggregate(self._source, command))
         elif kind == "stand_in":
             self._start_stand_in(command.stand_in)
         elif kind == "start_again":
@@ -234,6 +235,16 @@ class Worker:
         else:
             failure = pb.Failure(kind=Kind.LOST, reason="its worker no longer has it.")
             self._report(pb.Report(slot=slot, failure=failure))
+
+    def _run_errand(self, errand: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(errand)
+        self._errands.add(task)
+        task.add_done_callback(self._errands.discard)
+
+    async def _aggregate(self, source: Aggregating, command: pb.Command) -> None:
+        output = await source.aggregate_metrics(command.aggregate)
+        report = pb.Report(slot=command.slot, output=codec.encode_output(output))
+        self._report(report, report.ByteSize())
 
     def _start_stand_in(self, version: str) -> None:
         assert self._assignment.start_stand_in

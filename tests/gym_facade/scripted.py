@@ -49,6 +49,9 @@ class ScriptedBroker(contextlib.nullcontext):
         self.statuses_given += 1
         return status_of("main")
 
+    async def aggregate(self, bundle, request):
+        return await self.answer("aggregate", None, request=request)
+
     def last(self, operation):
         return next(asked for asked in reversed(self.asked) if asked.operation == operation)
 

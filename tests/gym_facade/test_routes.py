@@ -2,6 +2,7 @@
 
 from urllib.parse import unquote
 
+import orjson
 import pytest
 from starlette.testclient import TestClient
 
@@ -13,6 +14,7 @@ from tests.gym_facade.scripted import ScriptedBroker, app_over, scripted_facade
 from tests.stack import assert_masked, response
 
 VERIFY = row() | {"response": response()}
+AFTER_A_CALL = row() | {"response": {"output": [{"type": "function_call_output", "output": "1"}]}}
 TYPED_NAMES = {"resources_session_id": "s", "episode_id": {"rollout_id": "r"}}
 STAMP = {"_ng_group_id": "g", "_ng_group_attempt": 2, "_ng_rollout_index": 5}
 
@@ -129,7 +131,7 @@ def test_the_facades_own_verdicts_keep_the_component_names_at_zero(learned_from)
         http.post("/verify", json=VERIFY)
 
         http.cookies.clear()
-        without_cookie = http.post("/verify", json=VERIFY).json()
+        without_cookie = http.post("/verify", json=AFTER_A_CALL).json()
 
         broker.answers["seed"].append(EpisodeFailed(Kind.BROKER_UNREACHABLE, "away"))
         http.post("/seed_session", json=row())
@@ -226,3 +228,39 @@ def test_where_it_cannot_hang_up_the_facade_asks_again_itself(seeded):
 def test_an_app_whose_lifespan_never_ran_says_so_and_does_not_hang():
     with pytest.raises(RuntimeError, match="with TestClient"):
         TestClient(app_over(ScriptedBroker())).post("/seed_session", json=row())
+
+
+def test_a_verify_without_a_seed_is_an_episode_of_its_own_even_if_the_model_wrote_calls():
+    request = row() | STAMP | {"response": response("Done.", "never_run")}
+    with scripted_facade() as (broker, http):
+        verdict = http.post("/verify", json=request).json()
+    seed = broker.last("seed")
+    assert (verdict["reward"], verdict["mask_sample"]) == (1, False)
+    assert (orjson.loads(seed.task.row), seed.implied, seed.attempt) == (row() | STAMP, True, Attempt('"g"', 5, 2))
+    assert orjson.loads(broker.last("verify").request) == request
+
+
+@pytest.mark.parametrize(("options", "request_"), [({}, AFTER_A_CALL), ({"mcp": True}, VERIFY)])
+def test_a_verify_without_a_cookie_is_masked_if_its_rollout_may_have_called_tools(options, request_):
+    with scripted_facade(**options) as (broker, http):
+        assert_masked(http.post("/verify", json=request_).json(), Kind.LOST, "cookie")
+    assert broker.operations == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "status", "text"),
+    [
+        (Output('{"own": 1}', status=200, media_type="application/json"), 200, '{"own": 1}'),
+        (Output("bad rows", is_error=True, status=422), 422, "bad rows"),
+        (EpisodeFailed(Kind.CALL_TIMEOUT, "no worker was there"), 502, "no worker was there"),
+        (EpisodeFailed(Kind.BROKER_UNREACHABLE, "away"), 200, '"mean/reward":0.5'),
+        (None, 200, '"mean/reward":0.5'),
+    ],
+)
+def test_statistics_are_the_gym_servers_own_where_there_is_one(shared, answer, status, text):
+    broker, http = shared
+    http.cookies.clear()
+    broker.answers["aggregate"].append(answer)
+    results = [{"_ng_task_index": 0, "_ng_rollout_index": 0, "reward": 0.5}]
+    reply = http.post("/aggregate_metrics", json={"verify_responses": results})
+    assert (reply.status_code, text in reply.text) == (status, True)

@@ -25,15 +25,17 @@ class Histories(RuleBasedStateMachine):
         max_queue=st.integers(0, 3),
         max_deploys=st.sampled_from([1, 2, None]),
         outage_timeout=st.sampled_from([0, 4, 30]),
+        in_groups=st.booleans(),
     )
-    def start(self, capacity, total, max_queue, max_deploys, outage_timeout):
+    def start(self, capacity, total, max_queue, max_deploys, outage_timeout, in_groups):
         self.pool, self.now = Pool(), 0
         self.pool.configure(total, {"a": Share(weight=3), "capped": Share(cap=2)})
-        limits = Limits(capacity, 3, max_queue, 60, 20, 10, 30, 40, max_deploys, outage_timeout)
+        limits = Limits(capacity, 3, max_queue, 60, 20, 10, 30, 40, max_deploys, outage_timeout, in_groups)
         self.bundles = [self.pool.add_bundle(name, limits) for name in "xy"]
         self.episodes, self.aside = [], set()
         self.admits, self.ends, self.grants = Counter(), Counter(), Counter()
         self.deployed, self.closing = {}, {}
+        self.lent = set()
         self.workers = 0
         for pick in range(2):
             self.add_worker(pick)
@@ -119,6 +121,14 @@ class Histories(RuleBasedStateMachine):
                 self.pool.acquit(slot.episode, self.now)
             else:
                 self.pool.work(slot.episode, self.now, scoring=what == "score")
+                if what == "score" and slot.worker.bundle.limits.in_groups:
+                    self.lent.add(slot)
+
+    @rule(pick=picks)
+    def scoring_stalls(self, pick):
+        if slot := self.choose(self.in_state(SlotState.SCORING), pick):
+            self.lent.add(slot)
+            self.pool.lend([slot], self.now)
 
     @rule(pick=picks, comes=st.booleans())
     def caller_comes_or_goes(self, pick, comes):
@@ -157,16 +167,16 @@ class Histories(RuleBasedStateMachine):
         self.carry_out()
         assert all(count == 1 for count in (+self.ends).values()), "an episode ends once"
         assert all(episode.ended == bool(self.ends[episode]) for episode in self.episodes)
-        assert len(self.deployed) <= self.pool.total
-        by_job = Counter(slot.lane.job.name for slot in self.deployed if slot.lane)
-        assert all(by_job[job] <= cap for job, cap in CAPS.items())
+        self.no_limit_is_passed([slot for slot in self.deployed if slot not in self.lent])
+        taken = [slot for slot in self.deployed if slot not in self.lent or slot in self.closing]
+        assert self.pool.held == len(taken)
+        by_job = Counter(slot.lane.job.name for slot in taken if slot.lane)
         for bundle in self.bundles:
-            slots = [slot for slot in self.deployed if slot.worker.bundle is bundle]
+            slots = [slot for slot in taken if slot.worker.bundle is bundle]
             by_worker = Counter(slot.worker for slot in slots)
             deploys = Counter(slot.worker.host for slot in slots if slot.state is SlotState.STARTING)
             most_deploys = bundle.limits.max_deploys or math.inf
-            assert len(slots) <= bundle.limits.capacity
-            assert max(by_worker.values(), default=0) <= 3 and max(deploys.values(), default=0) <= most_deploys
+            assert max(deploys.values(), default=0) <= most_deploys
 
             companies = [company for episode, company in bundle.quarantine.companies.items() if episode.slot]
             assert len(companies) <= min(companies, default=0), "a suspect has too much company"
@@ -175,16 +185,22 @@ class Histories(RuleBasedStateMachine):
             waiting = [e for e in waiting if e not in bundle.quarantine.companies and not bundle.retries.of(e.task)]
             if not any(by_job[e.lane.job.name] < CAPS[e.lane.job.name] for e in waiting):
                 continue
-            room = (
-                len(slots) < min(bundle.limits.capacity, bundle.family.ceiling.slots)
-                and len(self.deployed) < self.pool.total
-            )
+            most_slots = min(bundle.limits.capacity, bundle.family.ceiling.slots)
+            room = len(slots) < most_slots and len(taken) < self.pool.total
             sound = [w for w in bundle.at_large() if not w.breaker.is_tripped(self.now, bundle.limits.outage_timeout)]
             free = [w for w in sound if by_worker[w] < 3]
             assert not (room and any(deploys[w.host] < most_deploys for w in free)), "a slot idles"
             is_held_back = len(sound) < len(bundle.workers)
             if not (room and free) and not is_held_back and any(slot.state is SlotState.WARM for slot in slots):
                 assert self.closing, "a warm episode stands in the way of demand"
+
+    def no_limit_is_passed(self, slots):
+        by_job = Counter(slot.lane.job.name for slot in slots if slot.lane)
+        by_bundle = Counter(slot.worker.bundle for slot in slots)
+        assert len(slots) <= self.pool.total
+        assert all(by_job[job] <= cap for job, cap in CAPS.items())
+        assert all(count <= bundle.limits.capacity for bundle, count in by_bundle.items())
+        assert max(Counter(slot.worker for slot in slots).values(), default=0) <= 3
 
     def teardown(self):
         if not hasattr(self, "pool"):

@@ -1,11 +1,12 @@
 """One session on a Gym server. The model reads what it would have read had Gym called that server itself.
 
 That includes a 404, a 422 and the 500 of a tool that raised, all of which bad arguments can cause. Only a gateway's
-statuses and a broken connection are not the policy's doing.
+statuses, a broken connection and the 500s of `_UPSTREAM_FAULT` are not the policy's doing.
 """
 
 import asyncio
 import logging
+import re
 import secrets
 from collections.abc import Mapping
 from typing import Any, Self
@@ -23,6 +24,7 @@ from broker.episodes import (
     why_uncallable,
 )
 from broker.sources.content import output_from_blocks
+from broker.sources.gym.refusals import why_unplayable
 from broker.sources.gym.replica import Replica
 from broker.sources.gym.verdict import read_verdict
 from broker.sources.protocol import BadArguments, Episode, SourceFull, parse_arguments
@@ -34,6 +36,8 @@ log = logging.getLogger(__name__)
 _FULL = (429, 503)
 _GATEWAY = (502, 503, 504)
 _INVALID_PARAMS = -32602  # JSON-RPC's code
+_UPSTREAM_FAULT = re.compile(rb'"(Request was cancelled"|Hit an exception in \S+ calling an inner server: )')
+"""How Gym's 500 begins when it is not a tool's own exception, whose text would follow its class's name."""
 
 
 class GymEpisode(Episode):
@@ -62,8 +66,9 @@ class GymEpisode(Episode):
             result = await self._rpc("tools/call", {"name": tool, "arguments": parse_arguments(arguments)})
             return output_from_blocks(result.get("content") or [], is_error=bool(result.get("isError")))
         reply = await self._post(f"/{tool}", arguments, limit=MAX_OUTPUT_BYTES)
-        text = reply.body.decode(errors="replace")
-        return Output(text, is_error=reply.status >= 400, status=reply.status, media_type=reply.media_type)
+        if reply.status == 500 and _UPSTREAM_FAULT.match(reply.body):
+            raise EpisodeFailed(Kind.ENVIRONMENT_ERROR, self._answered(f"/{tool}", reply))
+        return reply.as_output()
 
     async def score(self, answer: Answer) -> Verdict:
         reply = await self._post("/verify", answer.request)
@@ -96,9 +101,11 @@ class GymEpisode(Episode):
             if reply.status in _GATEWAY:
                 raise EpisodeFailed(Kind.LOST, reason)
             raise EpisodeFailed(Kind.BAD_ROW if reply.status in (400, 422) else Kind.DEPLOY_FAILED, reason)
+        if cause := why_unplayable(reply.fields):
+            raise EpisodeFailed(Kind.BAD_ROW, f"{self._replica.upstream.name} cannot be served: {cause}")
         self.tools = row.tools
         if not self.tools:
-            await self._find_mcp_tools(_object(reply.body))
+            await self._find_mcp_tools(reply.fields)
 
     async def _seed_typed(self, row: Row) -> Reply:
         # A server answers a repeated id with the session it has, and refuses one that was closed. A requeued or
@@ -131,7 +138,7 @@ class GymEpisode(Episode):
         path = "/" + self._mcp["url_path"].lstrip("/")
         headers = {"Accept": "application/json, text/event-stream", **self._mcp["headers"]}
         reply = await self._post(path, body, headers)
-        match _object(reply.body):
+        match reply.fields:
             case {"result": dict(result)}:
                 return result
             case {"error": {"code": code, "message": message}} if method == "tools/call" and (
@@ -166,7 +173,7 @@ class GymEpisode(Episode):
 
 def _read_as_legacy(reply: Reply, row: Row) -> bool:
     """Whether the server knows only the legacy flow. It then misses the task's fields, or plays their defaults."""
-    fields = _object(reply.body)
+    fields = reply.fields
     if reply.ok:
         return "resources_session_id" not in fields
     missing = [{"type": "missing", "loc": ["body", name]} for name in row.data]
@@ -174,12 +181,3 @@ def _read_as_legacy(reply: Reply, row: Row) -> bool:
     return isinstance(errors, list) and any(
         isinstance(error, dict) and {"type": error.get("type"), "loc": error.get("loc")} in missing for error in errors
     )
-
-
-def _object(body: bytes) -> dict[str, Any]:
-    """The JSON object in `body`, or an empty one."""
-    try:
-        parsed = exact_json.loads(body)
-    except ValueError:
-        return {}
-    return parsed if isinstance(parsed, dict) else {}

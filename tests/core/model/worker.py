@@ -44,6 +44,8 @@ class Worker:
         self.deployments = {}
         self.busy = {}
         """The slots that have something to finish, in order."""
+        self.aggregates = []
+        """The commands that it has been given. A worker of the first release has None."""
         self.wire = None
         self.ready = False
         self.reported = []
@@ -77,6 +79,8 @@ class Worker:
         elif kind == "start_again":
             self.world.end(self)
             self.world.add_worker(self.bundle, follows=True).pid = self.pid
+        elif kind == "aggregate" and self.aggregates is not None:
+            self.aggregates.append(command)
         elif deployment:
             self._take(deployment, command, kind)
         elif kind == "start":
@@ -120,7 +124,7 @@ class Worker:
         self.ready = True
         self.version = self.version or welcome.version
         tasks = [pb.Task(split="all", index=index) for index in range(TASKS)]
-        catalog = pb.Catalog(tasks=tasks, components=self.world.declared)
+        catalog = pb.Catalog(tasks=tasks, components=self.world.declared, in_groups=self.world.in_groups)
         digest = f"edition {self.world.editions[self.version]}"
         self.wire.up.append(pb.Report(ready=pb.Ready(digest=digest, catalog=catalog)))
 

@@ -19,15 +19,18 @@ DEEPEST = 20
 
 
 class World:
-    def __init__(self, *, bundles=("main",), components=(), declared=(), **settings):
+    def __init__(
+        self, *, bundles=("main",), source="python:model:Model", components=(), declared=(), in_groups=False, **settings
+    ):
         """Verdicts have the first of `components`, and the workers' catalog names those `declared`."""
-        self.tables = {name: BundleTable(source="python:model:Model", **settings) for name in bundles}
+        self.tables = {name: BundleTable(source=source, **settings) for name in bundles}
         self.editions = {}
         """By version: how many edits came before it. It shows in every reward."""
         self.recorded = {name: [self.version(name)] for name in bundles}
         """Each bundle's versions, as the state folder has them."""
         self.components = components
         self.declared = declared
+        self.in_groups = in_groups
         self.now = 1000.0
         self.numbers = itertools.count()
         self.journal = Journal(self)

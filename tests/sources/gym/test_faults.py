@@ -250,3 +250,88 @@ async def test_an_absent_server_is_named_without_its_password():
 def test_a_malformed_address_is_refused(address):
     with pytest.raises(BrokerError, match="http://HOST:PORT"):
         GymSource(address)
+
+
+@pytest.mark.parametrize(
+    "said", ["Request was cancelled", "Hit an exception in Judge___judge calling an inner server: b'overloaded'"]
+)
+async def test_a_500_that_is_not_the_tools_masks_and_a_tool_that_repeats_its_words_does_not(server, source, said):
+    episode = await source.start(LEGACY)
+    for status, repeated in ((200, said), (500, repr(ValueError(said)))):
+        server.answers("/tool", status=status, body=orjson.dumps(repeated))
+        assert said in (await episode.call("tool", b"{}")).text
+    server.answers("/tool", status=500, body=orjson.dumps(said))
+    failure = await failure_of(episode.call("tool", b"{}"))
+    assert (failure.kind, said in failure.reason) == (Kind.ENVIRONMENT_ERROR, True)
+
+
+async def test_a_server_that_describes_another_protocol_is_refused_at_start_up(stack, server):
+    server.answers("/openapi.json", body=orjson.dumps({"paths": {"/reset": {"post": {"summary": "Reset"}}}}))
+    with pytest.raises(BrokerError, match=f"{server.url} cannot be served: it speaks another protocol"):
+        await open_source(stack, server.url)
+
+
+async def test_a_seed_that_hands_over_a_sandbox_is_masked_and_closed(server, source):
+    server.answers("/seed_session", body=orjson.dumps({"resources_session_id": "s", "sandbox_access": {"id": "box"}}))
+    failure = await failure_of(source.start(TYPED))
+    assert (failure.kind, "hands the agent a sandbox" in failure.reason) == (Kind.BAD_ROW, True)
+    assert len(server.bodies("/close_session")) == 1
+
+
+def says_that_it_verifies_in_groups(server):
+    body = {"content": {"application/json": {"schema": {"$ref": "#/components/schemas/Verify"}}}}
+    schemas = {"Verify": {"properties": {"_ng_group_id": {}, "response": {}}}}
+    openapi = {"paths": {"/verify": {"post": {"requestBody": body}}}, "components": {"schemas": schemas}}
+    server.answers("/openapi.json", body=orjson.dumps(openapi))
+
+
+@pytest.mark.parametrize(
+    ("in_groups", "row_of"),
+    [
+        (False, lambda group, sibling: {"_ng_group_id": f"g{group}", "_ng_task_index": sibling}),
+        (False, lambda group, sibling: {"_ng_task_index": group, "_ng_group_id": None, "_ng_rollout_index": sibling}),
+        (True, lambda group, sibling: {"responses_create_params": {"input": f"q{group}"}, "sibling": sibling}),
+    ],
+)
+async def test_every_worker_puts_a_group_on_the_same_replica_and_all_replicas_are_used(stack, in_groups, row_of):
+    replicas = [await serve(stack) for _ in range(3)]
+    for replica in replicas:
+        replica.answers("/where", text=replica.url)
+        if in_groups:
+            says_that_it_verifies_in_groups(replica)
+    urls = [replica.url for replica in replicas]
+    workers = [await open_source(stack, *urls), await open_source(stack, *reversed(urls))]
+
+    async def where(group, sibling):
+        episode = await workers[sibling % 2].start(Task("", 0, row=orjson.dumps(row_of(group, sibling))))
+        return (await episode.call("where", b"")).text
+
+    places = [{await where(group, sibling) for sibling in range(4)} for group in range(60)]
+    assert {len(each) for each in places} == {1}
+    assert set.union(*places) == set(urls)
+
+
+async def test_a_group_waits_for_its_full_replica_rather_than_be_split(stack):
+    replicas = [await serve(stack), await serve(stack)]
+    for replica in replicas:
+        says_that_it_verifies_in_groups(replica)
+    source = await open_source(stack, *(replica.url for replica in replicas))
+    await source.start(LEGACY)
+    [chosen] = [replica for replica in replicas if replica.posts]
+    chosen.answers("/seed_session", status=429)
+    with pytest.raises(SourceFull):
+        await source.start(LEGACY)
+
+
+async def test_statistics_come_from_a_replica_that_answers_or_else_are_a_502(stack, server):
+    server.answers("/aggregate_metrics", status=422, text="no rows")
+    source = await open_source(stack, f"http://127.0.0.1:{free_port()}", server.url)
+    output = await source.aggregate_metrics(b"{}")
+    assert (output.status, output.text) == (422, "no rows")
+
+    async def hang_up(request):
+        request.transport.abort()
+        return web.Response()
+
+    server.routes["/aggregate_metrics"] = hang_up
+    assert (await source.aggregate_metrics(b"{}")).status == 502
