@@ -11,7 +11,7 @@ from nemo_gym.openai_utils import NeMoGymResponseCreateParamsNonStreaming as Par
 from tests.gym_sweep.scripts import PARAMS, message
 from tests.stack import gym_session
 
-ANSWER_SECONDS = 90
+ANSWER_SECONDS = 45
 
 
 class Manner(NamedTuple):

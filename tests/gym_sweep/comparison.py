@@ -45,7 +45,8 @@ def not_by_chance(found, direct, again):
 
 
 def is_masked(verify):
-    return bool(verify.get("mask_sample") or (verify.get("instance_config") or {}).get("mask_sample"))
+    config = verify.get("instance_config") or {}
+    return bool(verify.get("mask_sample") or config.get("mask_sample") or verify.get("_ng_failure_class"))
 
 
 def _between_rollouts(place, direct, other):

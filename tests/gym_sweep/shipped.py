@@ -10,6 +10,7 @@ from omegaconf.errors import InterpolationKeyError
 
 SERVERS = Path(importlib.util.find_spec("nemo_gym").origin).parent.parent / "resources_servers"
 _PLAIN_ENVIRONMENT_SERVERS = {"legacy_agent", "single_agent_turn"}
+_RETRY_WAITS = ("judge_retry_backoff_seconds", "judge_retry_base_delay", "genrm_parse_retry_sleep_s")
 
 
 def names():
@@ -52,10 +53,10 @@ class Shipped:
     def examples(self, file):
         path = self.folder / "data" / file
         lines = path.read_text().split("\n") if path.exists() else []
-        return [json.loads(line) for line in lines if line.strip()]
+        return [json.loads(line) for line in lines if line.startswith("{")]  # some recordings are only placeholders
 
     def global_config(self, port, model_port, ray_address):
-        """What `gym env start` would hand the server, with every model at `model_port` and one worker."""
+        """What `gym env start` would hand it, but for one worker, scripted models and no wait before a retry."""
         model = {"entrypoint": "app.py", "host": "127.0.0.1", "port": model_port}
         config = self._config | {
             "policy_base_url": f"http://127.0.0.1:{model_port}/v1",
@@ -65,6 +66,7 @@ class Shipped:
         }
         settings = _resolved(config, self.instance)["resources_servers"][self.name]
         settings |= {"host": "127.0.0.1", "port": port, "num_workers": None}
+        settings |= {name: 0 for name in _RETRY_WAITS if name in self.entrypoint.read_text()}
         config[self.instance] = {"resources_servers": {self.name: settings}}
         return config | {name: {"responses_api_models": {"scripted": model}} for name in _models_in(settings)}
 
