@@ -6,6 +6,7 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import orjson
 import uvloop
@@ -19,6 +20,7 @@ from broker.console.text import printable
 from broker.episodes import FAST_LANE, BrokerError, Task
 from broker.settings import CALL_TIMEOUT, SourceOptions, checked_source
 from broker.sources.check.trial import TrialReport, trial
+from broker.sources.spec import SourceKind, SourceSpec
 
 _BUNDLE = "check"
 _MARGIN = 5.0
@@ -62,6 +64,7 @@ def _trial_in_a_worker(runner: asyncio.Runner, source: str, task: Task, options:
                 task_id=task.task_id,
                 digest=task.digest,
                 row=task.row,
+                is_openenv=SourceSpec(source).kind is SourceKind.OPENENV,
                 timeout=options.timeout,
             )
             report = runner.run(playing)
@@ -89,4 +92,12 @@ def _task_in(path: Path, index: int) -> Task:
     rows = [row for _, row in read_rows(path)]
     if index >= len(rows):
         raise BrokerError(f"{path} has {len(rows)} rows. Give an --index below that.")
-    return replace(task_of(rows[index]), row=orjson.dumps(rows[index]))
+    return replace(task_of(rows[index]), row=orjson.dumps(_as_legacy(rows[index])))
+
+
+def _as_legacy(row: dict[str, Any]) -> dict[str, Any]:
+    """Gym never sends a typed row as it stands in its file."""
+    typed = row.get("task_input")
+    if isinstance(typed, dict) and isinstance(typed.get("task_data"), dict):
+        return {**typed, **typed["task_data"]}
+    return row

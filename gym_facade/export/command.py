@@ -21,6 +21,7 @@ from gym_facade.export.options import ExportOptions, server_name
 from gym_facade.export.package_url import package_url
 from gym_facade.export.project import broker_requirements, project_files
 from gym_facade.export.rows import row_files
+from gym_facade.export.seeds import NOT_SEEDED
 from gym_facade.export.splits import TRAIN, VALIDATION, Splits
 
 
@@ -32,10 +33,20 @@ def export(spec: SourceSpec, root: Path, options: ExportOptions) -> None:
     print(f"\n{next_steps(planned.flows, planned.gym, planned.splits)}")
 
 
+def _check_seed_options(spec: SourceSpec, options: ExportOptions) -> None:
+    given = options.for_seeds()
+    if given and not options.tasks:
+        raise BrokerError(f"--{next(iter(given))} is for the rows that --tasks writes. Pass --tasks N too.")
+    may_be_openenv = spec.kind is SourceKind.OPENENV or (options.broker and source.is_bare_name(spec))
+    if options.tasks and not may_be_openenv:
+        raise BrokerError(f"{NOT_SEEDED}, and the source is no http:// address. Leave --tasks out.")
+
+
 class _Export:
     def __init__(self, spec: SourceSpec, root: Path, options: ExportOptions) -> None:
         if options.replicas and not options.broker:
             raise BrokerError("each replica would run a pool of its own. Start one broker, and pass --broker too.")
+        _check_seed_options(spec, options)
         self.spec = spec
         self.options = options
         self.gym = choose_gym(options.gym, root)
@@ -54,7 +65,7 @@ class _Export:
             files[BROKER_REQUIREMENTS] = broker_requirements(self.spec.kind, self.package_url)
         for names in self.flows:
             files[names.config] = gym_config(names, self.gym, self._block(), self.splits.roles, self.max_steps)
-            files |= row_files(names, self.splits, self.found.toolsets)
+            files |= row_files(names, self.splits, self.found.toolsets, seeded=bool(self.options.tasks))
         if self.gym.is_within_reach_of_nemo_rl:
             files[NEMO_RL_CONFIG] = nemo_rl_config(self.names, self.folder, self.splits, self.options.replicas)
         return files
@@ -64,6 +75,7 @@ class _Export:
         counts = ", ".join(f"{len(tasks)} in {split}" for split, tasks in self.splits.tasks.items())
         rows = f", with rows: {counts}" if counts else ""
         yield f"Wrote {self.folder} for Gym {self.gym.series}{rows}."
+        yield from self.found.notes
         toolsets = self.found.toolsets
         if toolsets.failures:
             count = len(toolsets.failures)
@@ -79,9 +91,11 @@ class _Export:
         if self.gym.is_from_before_masks:
             yield "The NeMo RL that ships this Gym ignores masks, so a failed episode trains as a 0. Prefer its main."
         yield f"A rollout calls the model at most {self.max_steps} times ({self.max_steps_origin})."
-        if self.found.catalog.whole_rows:
+        if self.found.catalog.whole_rows and not options.tasks:
             agent = self.names.agent
             yield f"The source lists no tasks, so there are no rows. Use its own, with agent_ref.name set to {agent}."
+            if self.spec.kind is not SourceKind.PYTHON and not self.found.catalog.any_tool:
+                yield "For an OpenEnv server, --tasks N writes rows for N seeds."
         if self.splits.leaked:
             roles = self.splits.roles
             yield f"{self.splits.leaked} tasks of {roles[TRAIN]} are in {roles[VALIDATION]} too, which flatters it."

@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from broker.client import BrokerAbsent, Client, private_broker
 from broker.console.text import printable
 from broker.episodes import BrokerError, Catalog
+from broker.first_observation import lists_tasks_without_prompts
 from broker.sources.spec import SourceSpec
 from gym_facade.export import source
 from gym_facade.export.options import ExportOptions
+from gym_facade.export.seeds import seed_tasks
 from gym_facade.export.toolsets import Toolsets, learn_toolsets
 from gym_facade.own_broker import serve_arguments
 from gym_facade.readiness import bundles_in, why_unplayable
@@ -26,6 +29,7 @@ class Discovered:
     catalog: Catalog
     """Without the tasks that could not be played."""
     toolsets: Toolsets
+    notes: Sequence[str] = ()
 
 
 def discover(spec: SourceSpec, options: ExportOptions) -> Discovered:
@@ -74,6 +78,12 @@ async def _until_tasks_are_known(client: Client, bundle: str) -> None:
 
 async def _ask(client: Client, bundle: str, options: ExportOptions) -> Discovered:
     bundle, catalog = await client.describe(bundle)
+    if options.tasks:
+        async with client:
+            seeded = await seed_tasks(client, bundle, catalog, options)
+        return Discovered(bundle, replace(catalog, tasks=seeded.tasks), seeded.toolsets, seeded.notes)
+    if lists_tasks_without_prompts(catalog):
+        return Discovered(bundle, replace(catalog, tasks=()), Toolsets())
     async with client:
         toolsets = await learn_toolsets(client, bundle, catalog.tasks, play_all=options.play_all)
     playable = [task for task in catalog.tasks if task in toolsets]

@@ -1,5 +1,6 @@
 """What `gym-facade export` can be told."""
 
+import json
 import re
 from typing import Annotated, Any
 
@@ -10,6 +11,8 @@ from broker.console.options import Address, Name, Positive, option
 from gym_facade.export.gym_version import DEFAULT_SERIES, SERIES, check_version
 from gym_facade.export.max_steps import DEFAULT_MAX_STEPS
 
+DEFAULT_INSTRUCTIONS = "Use your tools to act in this environment, and do as well as you can."
+
 _MAX_NAME = 64
 # It becomes a folder, a Python project and a key that Hydra must be able to override.
 _SERVER_NAME = re.compile(rf"[A-Za-z][A-Za-z0-9_-]{{0,{_MAX_NAME - 1}}}")
@@ -19,6 +22,17 @@ def _check_name(name: str) -> str:
     if not _SERVER_NAME.fullmatch(name):
         raise ValueError(f"it must start with a letter, and hold at most {_MAX_NAME} letters, digits, _ and -")
     return name
+
+
+def _check_reset(text: str) -> str:
+    try:
+        arguments = json.loads(text)
+        json.dumps(arguments, allow_nan=False)
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict) or "seed" in arguments:
+        raise ValueError('it must be a JSON object without a seed, such as {"level": 2}')
+    return text
 
 
 def server_name(bundle: str) -> str:
@@ -35,6 +49,12 @@ class ExportOptions(DialOptions):
         "VERSION",
         f"the Gym that runs it: {', '.join(SERIES)} (default: ROOT's if a checkout, else {DEFAULT_SERIES})",
     )
+    tasks: Positive | None = option(None, "N", "for an OpenEnv server that lists no prompts: write rows for N seeds")
+    instructions: str = option("", "TEXT", "with --tasks: what each prompt says before the first observation")
+    reset: Annotated[str, AfterValidator(_check_reset)] = option(
+        "", "JSON", "with --tasks: further arguments of each reset, as an object"
+    )
+    observe: bool = option(False, "", "with --tasks: offer the first observation as a tool, and not in the prompt")
     max_steps: Positive | None = option(
         None,
         "N",
@@ -58,6 +78,9 @@ class ExportOptions(DialOptions):
 
     def for_own_broker(self) -> dict[str, Any]:
         return self._given("sandbox", "episode_api", "reward", "capacity", "replay")
+
+    def for_seeds(self) -> dict[str, Any]:
+        return self._given("instructions", "reset", "observe")
 
     def _given(self, *names: str) -> dict[str, Any]:
         return self.model_dump(mode="json", include=set(names), exclude_defaults=True)

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from broker.episodes import MAX_BODY_BYTES, MIB, BrokerError, Task, Tool
@@ -13,16 +13,20 @@ from gym_facade.export.toolsets import Toolsets
 
 _PARAMS = "responses_create_params"
 
-
-def row_files(names: Names, splits: Splits, toolsets: Toolsets) -> dict[str, Content]:
-    return {
-        names.rows(split): functools.partial(_lines, names, tasks, toolsets) for split, tasks in splits.tasks.items()
-    }
+Fields = dict[str, Any]
 
 
-def _lines(names: Names, tasks: Sequence[Task], toolsets: Toolsets) -> Iterator[str]:
+def row_files(names: Names, splits: Splits, toolsets: Toolsets, *, seeded: bool = False) -> dict[str, Content]:
+    """A seeded task has its row's fields with it. Any other row names a task of the broker's catalog."""
+    lines = functools.partial(_lines, names, toolsets, _own_fields if seeded else _reference)
+    return {names.rows(split): functools.partial(lines, tasks) for split, tasks in splits.tasks.items()}
+
+
+def _lines(
+    names: Names, toolsets: Toolsets, fields_of: Callable[[Task], Fields], tasks: Sequence[Task]
+) -> Iterator[str]:
     for task in tasks:
-        line = json.dumps(_row(names, task, toolsets.of(task))) + "\n"
+        line = json.dumps(_row(names, task, toolsets.of(task), fields_of(task))) + "\n"
         if len(line) > MAX_BODY_BYTES:
             raise BrokerError(
                 f"the row of {task.split}[{task.index}] is over {MAX_BODY_BYTES // MIB} MiB, which no seed may be. "
@@ -31,16 +35,25 @@ def _lines(names: Names, tasks: Sequence[Task], toolsets: Toolsets) -> Iterator[
         yield line
 
 
-def _row(names: Names, task: Task, tools: Sequence[Tool]) -> dict[str, Any]:
-    params = _params(task, tools)
+def _own_fields(task: Task) -> Fields:
+    fields: Fields = json.loads(task.row)
+    return fields
+
+
+def _reference(task: Task) -> Fields:
     reference = {"split": task.split, "index": task.index, "task_id": task.task_id}
     if task.digest:  # a broker or a worker of the first release tells of none
         reference["task_digest"] = task.digest
+    return reference
+
+
+def _row(names: Names, task: Task, tools: Sequence[Tool], fields: Fields) -> Fields:
+    params = _params(task, tools)
     if not names.typed:
-        return {_PARAMS: params, **reference, "agent_ref": {"type": "responses_api_agents", "name": names.agent}}
+        return {_PARAMS: params, **fields, "agent_ref": {"type": "responses_api_agents", "name": names.agent}}
     return {
         "task_id": {"taskset": names.server, "task_id": task.task_id or f"{task.split}-{task.index}"},
-        "task_input": {_PARAMS: params, "task_data": reference},
+        "task_input": {_PARAMS: params, "task_data": fields},
     }
 
 

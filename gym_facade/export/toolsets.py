@@ -6,7 +6,8 @@ a named toolset, the cause is not one task's, and the export ends.
 """
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
 from broker.client import Client
 from broker.episodes import END_TURN, MAX_TOOLS, BrokerError, EpisodeFailed, Failure, Kind, Task, Tool, why_uncallable
@@ -18,6 +19,9 @@ MAX_FAILURES = 1000
 _AT_ONCE = 256
 _WORTH_A_NOTICE = 1000
 _NOT_THE_TASKS_FAULT = (Kind.BROKER_UNREACHABLE, Kind.BROKER_ERROR, Kind.QUEUE_TIMEOUT, Kind.SHUTDOWN, Kind.BAD_ROW)
+
+Look = Callable[[Task], Awaitable[list[Tool]]]
+"""Plays a task, and returns its tools."""
 
 
 class Toolsets:
@@ -58,7 +62,8 @@ class Toolsets:
 
 
 async def learn_toolsets(client: Client, bundle: str, tasks: Sequence[Task], *, play_all: bool = False) -> Toolsets:
-    learner = _Learner(client, bundle)
+    hint = "Tasks that name the same Task.toolset need only one play."
+    learner = _Learner(functools.partial(_tools_of, client, bundle), f"to learn their tools. {hint}")
     found = learner.found
     groups = [Group(tasks)] if play_all else groups_of(tasks)
     await learner.play([task for group in groups for task in group.played])
@@ -75,16 +80,21 @@ async def learn_toolsets(client: Client, bundle: str, tasks: Sequence[Task], *, 
     return found
 
 
+async def play_each(tasks: Sequence[Task], look: Look) -> Toolsets:
+    learner = _Learner(look, "for their first observations.")
+    await learner.play(tasks)
+    return learner.found
+
+
 class _Learner:
-    def __init__(self, client: Client, bundle: str) -> None:
+    def __init__(self, look: Look, purpose: str) -> None:
         self.found = Toolsets()
-        self._client = client
-        self._bundle = bundle
+        self._look = look
+        self._purpose = purpose
 
     async def play(self, tasks: Sequence[Task]) -> None:
         if len(tasks) > _WORTH_A_NOTICE:
-            hint = "Tasks that name the same Task.toolset need only one play."
-            print(f"Playing {len(tasks)} tasks to learn their tools. {hint}", flush=True)
+            print(f"Playing {len(tasks)} tasks {self._purpose}", flush=True)
         await self._play_all(tasks, _AT_ONCE)
 
         failures = self.found.failures
@@ -106,7 +116,9 @@ class _Learner:
     async def _play_in_turn(self, waiting: Iterator[Task]) -> None:
         for task in waiting:
             try:
-                self.found.add(task, await self._tools_of(task))
+                tools = await self._look(task)
+                _check_usable(tools)
+                self.found.add(task, tools)
             except EpisodeFailed as failed:
                 if failed.failure.kind in _NOT_THE_TASKS_FAULT:
                     raise _refusal(task, failed.failure) from None
@@ -119,31 +131,31 @@ class _Learner:
             task = min(self.found.failures, key=_key)
             raise _refusal(task, self.found.failures[task])
 
-    async def _tools_of(self, task: Task) -> list[Tool]:
-        found: dict[str, Tool] = {}
-        async with self._client.play(self._bundle, task.split, task.index, task_id=task.task_id) as episode:
-            for turns_left in reversed(range(task.turns or MAX_TURNS)):
-                offered = {tool.name: tool for tool in await episode.tools()}
-                found |= {name: tool for name, tool in offered.items() if name not in found}
-                if not turns_left or END_TURN not in offered:
-                    break
-                output = await episode.call(END_TURN, {"response": ""})
-                if output.done:
-                    found |= {tool.name: tool for tool in await episode.tools() if tool.name not in found}
-                    break
-        _check_usable(found)
-        return list(found.values())
+
+async def _tools_of(client: Client, bundle: str, task: Task) -> list[Tool]:
+    found: dict[str, Tool] = {}
+    async with client.play(bundle, task.split, task.index, task_id=task.task_id) as episode:
+        for turns_left in reversed(range(task.turns or MAX_TURNS)):
+            offered = {tool.name: tool for tool in await episode.tools()}
+            found |= {name: tool for name, tool in offered.items() if name not in found}
+            if not turns_left or END_TURN not in offered:
+                break
+            output = await episode.call(END_TURN, {"response": ""})
+            if output.done:
+                found |= {tool.name: tool for tool in await episode.tools() if tool.name not in found}
+                break
+    return list(found.values())
 
 
 def _key(task: Task) -> tuple[str, int]:
     return task.split, task.index
 
 
-def _check_usable(tools: dict[str, Tool]) -> None:
+def _check_usable(tools: Sequence[Tool]) -> None:
     if len(tools) > MAX_TOOLS:
         raise EpisodeFailed(Kind.TOO_LARGE, f"it has {len(tools)} tools, and a row may show {MAX_TOOLS}.")
-    for name in tools:
-        if problem := why_uncallable(name, by_gym=True):
+    for tool in tools:
+        if problem := why_uncallable(tool.name, by_gym=True):
             raise EpisodeFailed(Kind.ENVIRONMENT_ERROR, problem)
 
 

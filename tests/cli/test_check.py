@@ -124,9 +124,31 @@ def test_an_openenv_server_is_played_from_its_tasks_or_a_row(tmp_path, check, op
     assert status == 1
     assert any(label == "problem" and "gave no reward" in text for label, text in lines)
 
-    status, [(label, text)] = check(f"{openenv_server.url}/board")
+    status, [(label, text)] = check(f"{openenv_server.url}/toolless")
     assert (status, label) == (1, "error:")
-    assert "no MCP tools" in text
+    assert "neither MCP tools nor actions" in text
+
+
+@pytest.mark.parametrize(
+    ("path", "judged"),
+    [
+        ("quiz", "looks deterministic: two plays agreed on the reset's observation"),
+        ("unprompted", "looks deterministic"),
+        ("with-id", "not deterministic: two plays of the same calls differed in the reset's observation."),
+    ],
+)
+def test_an_openenv_server_needs_no_rows_and_its_reset_counts(check, openenv_server, path, judged):
+    status, lines = check(f"{openenv_server.url}/{path}")
+    said = dict(lines)
+    assert (status, said["tools"], said["verdict"]) == (0, "step", "reward -0.25")
+    assert said["reset"].startswith('{"numbers":')
+    assert said["replay"].startswith(judged)
+
+
+def test_a_typed_row_is_checked_by_its_task_data(tmp_path, check, openenv_server):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"task_input": {"task_data": {"reset": {"scale": 10}}}}))
+    _, lines = check(f"{openenv_server.url}/constant", "--rows=rows.jsonl")
+    assert dict(lines)["reset"] == '{"numbers":[20,30]}'
 
 
 def test_a_gym_server_is_played_from_a_row_and_without_one_asks_for_it(check, gym_counter):

@@ -11,7 +11,9 @@ from openenv.core.env_server.http_server import create_app, create_fastapi_app
 from openenv.core.env_server.interfaces import Environment
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation, ListToolsObservation, Tool
-from openenv.core.env_server.types import Action, ConcurrencyConfig, Observation, State
+from openenv.core.env_server.types import ConcurrencyConfig, Observation, State
+
+from tests.sources import action_environments as quizzes
 
 open_sessions = set()
 additions = []
@@ -144,25 +146,17 @@ class LightCounter(Environment):
         return CallToolObservation(tool_name="add", result=text, done=done, reward=1 if done else 0.25)
 
 
-class Move(Action):
-    square: int
-
-
-class Board(Environment):
-    SUPPORTS_CONCURRENT_SESSIONS = True
-    state = State()
-
-    def reset(self, **_):
-        return Observation()
-
+class Toolless(LightCounter):
     def step(self, action, **_):
-        return Observation(reward=1, done=True)
+        return ListToolsObservation(tools=[])
 
 
 if __name__ == "__main__":
     app = FastAPI()
     app.get("/open_sessions")(lambda: len(open_sessions))
     app.get("/additions")(lambda: len(additions))
+    app.get("/open_quizzes")(lambda: len(quizzes.open_sessions))
+    app.get("/steps")(lambda: len(quizzes.steps))
     for path, environment, capacity in [
         ("/counter", Counter, 64),
         ("/single", Counter, 1),
@@ -171,11 +165,14 @@ if __name__ == "__main__":
         ("/unrewarded", Unrewarded, 8),
         ("/judged", Judged, 8),
         ("/echoing", Echoing, 8),
+        ("/toolless", Toolless, 8),
     ]:
         app.mount(path, create_app(environment, CallToolAction, CallToolObservation, max_concurrent_envs=capacity))
+    for path, *classes in quizzes.SERVED:
+        app.mount(path, create_fastapi_app(*classes, max_concurrent_envs=64))
     limits = ConcurrencyConfig(max_concurrent_envs=8, session_timeout=2)
-    expiring = create_fastapi_app(Echoing, CallToolAction, CallToolObservation, concurrency_config=limits)
-    app.router.on_startup += expiring.router.on_startup  # it starts the reaper, and a mounted app has no start-up
-    app.mount("/expiring", expiring)
-    app.mount("/board", create_app(Board, Move, Observation))
+    for path, *classes in [("/expiring", Echoing, CallToolAction, CallToolObservation), *quizzes.EXPIRING]:
+        expiring = create_fastapi_app(*classes, concurrency_config=limits)
+        app.router.on_startup += expiring.router.on_startup  # it starts the reaper, and a mounted app has no start-up
+        app.mount(path, expiring)
     uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]), log_level="warning")

@@ -23,6 +23,7 @@ from typing import Any, TypeVar
 
 from broker.console.text import describe
 from broker.episodes import Catalog, EpisodeFailed, Output, Task, TaskIndex, Verdict, why_uncallable
+from broker.first_observation import lists_tasks_without_prompts
 from broker.sources.check import script
 from broker.sources.check.script import Call
 from broker.sources.protocol import Episode, Source, SourceFull
@@ -96,7 +97,7 @@ async def run_check(
 
 
 def catalog_problem(catalog: Catalog) -> str:
-    if catalog.whole_rows == bool(catalog.tasks):
+    if catalog.whole_rows == bool(catalog.tasks) and not lists_tasks_without_prompts(catalog):
         return "a catalog must either list tasks or set whole_rows."
     for split, tasks in TaskIndex(catalog).splits.items():
         if not split:

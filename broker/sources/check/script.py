@@ -1,11 +1,14 @@
 """Plays an episode without a model, for the compliance suite and `check`. It exercises a source; it solves nothing."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import orjson
 
+from broker import exact_json
 from broker.episodes import END_TURN, Answer, BrokerError, Catalog, EpisodeFailed, Output, Task, TaskIndex, Tool
+from broker.first_observation import OBSERVE, RESET, reset_of
 from broker.sources.protocol import BadArguments, Episode
 from broker.sources.rows import Row
 
@@ -39,6 +42,15 @@ def example_calls(tools: Sequence[Tool]) -> list[Call]:
         for tool in tools
         if tool.name != END_TURN
     ]
+
+
+def observed_task(catalog: Catalog, split: str, index: int, row: bytes) -> Task:
+    """For an OpenEnv server of whole rows: the row, or one as an export writes it, asking for the first observation."""
+    place = Task("", index)
+    if catalog.tasks and not row:
+        place = choose_task(replace(catalog, whole_rows=False), split, index)
+    fields = Row.parse(row).data if row else {RESET: reset_of(place, {})}
+    return Task(place.split, place.index, row=exact_json.dumps(fields | {OBSERVE: True}))
 
 
 async def send(episode: Episode, call: Call, catalog: Catalog) -> Output:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from broker.episodes import BrokerError, Catalog, EpisodeFailed, Output, Task, TaskIndex, Tool, Verdict
+from broker.first_observation import observe_tool_among
 from broker.sources.check import script
 from broker.sources.check.compliance import catalog_problem, tools_problem, verdict_problem
 from broker.sources.check.script import Call
@@ -21,6 +22,8 @@ T = TypeVar("T")
 @dataclass
 class Playthrough:
     tools: Sequence[Tool] | None = None
+    first_observation: str | None = None
+    """Only an OpenEnv server has one."""
     calls: list[tuple[Call, Output]] = field(default_factory=list)
     verdict: Verdict | None = None
 
@@ -86,6 +89,7 @@ async def trial(
     task_id: str = "",
     digest: str = "",
     row: bytes = b"",
+    is_openenv: bool = False,
     timeout: float,
 ) -> TrialReport:
     """Opens `source`, plays one task twice with made-up arguments, and closes it. Each step has `timeout` seconds."""
@@ -95,7 +99,10 @@ async def trial(
         run.report.catalog = catalog
         try:
             run.refuse(catalog_problem(catalog))
-            task = script.choose_task(catalog, split, index, row, task_id=task_id, digest=digest)
+            if is_openenv and catalog.whole_rows:
+                task = script.observed_task(catalog, split, index, row)
+            else:
+                task = script.choose_task(catalog, split, index, row, task_id=task_id, digest=digest)
             run.report.task = task
             await run.play(catalog, task)
             await run.play(catalog, task)
@@ -105,7 +112,8 @@ async def trial(
             await run.step("shutdown", source.close(), timed=False)
     except _Stopped:
         if run.report.task is not None and run.report.task.row and not row:
-            run.report.problems.append("an empty row was played. Give a real one with --rows FILE.")
+            played = "a row with only a seed" if is_openenv else "an empty row"
+            run.report.problems.append(f"{played} was played. Give a real one with --rows FILE.")
     return run.report
 
 
@@ -120,8 +128,12 @@ class _Trial:
         self.report.plays.append(play)
         episode = await self.step("deploy", self._source.start(task))
         try:
-            play.tools = episode.tools
+            observe = observe_tool_among(episode.tools)
+            play.tools = [tool for tool in episode.tools if tool is not observe] if observe else episode.tools
             self.refuse(tools_problem(episode))
+            if observe:
+                first = await self.step("call", episode.call(observe.name, b"{}"), timed=False)
+                play.first_observation = first.text
             for call in script.example_calls(self.report.plays[0].tools or ()):
                 output = await self.step("call", script.send(episode, call, catalog))
                 play.calls.append((call, output))
@@ -173,8 +185,10 @@ def _described(play: Playthrough) -> list[tuple[str, str]]:
     rows = []
     if play.tools is not None:
         rows.append(("tools", ", ".join(tool.name for tool in play.tools) or "none"))
+    if play.first_observation is not None:
+        rows.append(("reset", _shortened(play.first_observation)))
     for (name, arguments), output in play.calls:
-        text = output.text if len(output.text) <= 80 else f"{output.text[:77]}..."
+        text = _shortened(output.text)
         if output.is_error:
             text = f"error: {text}"
         rows.append(("call", f"{name} {arguments.decode()} -> {text}"))
@@ -187,6 +201,10 @@ def _described(play: Playthrough) -> list[tuple[str, str]]:
     return rows
 
 
+def _shortened(text: str) -> str:
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
 def _means(timings: dict[str, list[float]]) -> str:
     return ", ".join(f"{step} {1000 * sum(each) / len(each):,.1f} ms" for step, each in timings.items())
 
@@ -197,6 +215,8 @@ def _differences(first: Playthrough, second: Playthrough) -> list[str]:
         for (call, mine), (_, theirs) in zip(first.calls, second.calls, strict=False)
         if mine != theirs
     ]
+    if first.first_observation != second.first_observation:
+        differences.insert(0, "the reset's observation")
     if first.tools != second.tools:
         differences.append("the tools")
     if first.verdict and second.verdict and first.verdict.reward != second.verdict.reward:
@@ -213,7 +233,8 @@ def _determinism(first: Playthrough, second: Playthrough) -> str:
             f"not deterministic: two plays of the same calls differed in {', '.join(differences)}. Leave --replay off."
         )
     answered = sum(not output.is_error for _, output in first.calls)
+    reset = "" if first.first_observation is None else "the reset's observation, on "
     return (
-        f"looks deterministic: two plays agreed on the reward and on {len(first.calls)} call(s), {answered} without "
-        "error. That is one task with made-up arguments, so it is a hint and no proof."
+        f"looks deterministic: two plays agreed on {reset}the reward and on {len(first.calls)} call(s), {answered} "
+        "without error. That is one task with made-up arguments, so it is a hint and no proof."
     )

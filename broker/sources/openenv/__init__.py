@@ -1,4 +1,4 @@
-"""OpenEnv servers as a source: those that serve an AgentEnv bundle, and plain ones with MCP tools."""
+"""OpenEnv servers as a source: those that serve an AgentEnv bundle, and plain ones with tools or actions."""
 
 from broker.sources.openenv.source import OpenEnvSource
 

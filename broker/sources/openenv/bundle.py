@@ -1,7 +1,8 @@
 """An episode of a bundle that `agent_env.openenv.build_app` serves. It reads as it would from the bundle's folder."""
 
 from broker.episodes import END_TURN, Answer, EpisodeFailed, Kind, Output, Task, Verdict
-from broker.sources.openenv.connection import Observation, OpenEnvConnection
+from broker.sources.openenv.connection import OpenEnvConnection
+from broker.sources.openenv.observation import Observation
 from broker.sources.protocol import BadArguments, Episode
 from broker.sources.reward import Reward
 from broker.sources.tool_faults import raise_if_unreached, shallow_arguments

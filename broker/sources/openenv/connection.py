@@ -5,7 +5,6 @@ It never reconnects: the server would hand a new socket a fresh episode, and tha
 
 import asyncio
 import contextlib
-from dataclasses import dataclass
 from typing import Any, Self
 
 from websockets.asyncio.client import ClientConnection, connect
@@ -13,54 +12,43 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from websockets.frames import CloseCode
 
 from broker import exact_json
-from broker.episodes import MAX_ARGUMENT_BYTES, MAX_BODY_BYTES, MIB, EpisodeFailed, Kind, Output, Tool
-from broker.sources.content import output_from_blocks
+from broker.episodes import MAX_ARGUMENT_BYTES, MAX_BODY_BYTES, MIB, EpisodeFailed, Kind, Tool
+from broker.sources.openenv.observation import Observation
 from broker.sources.protocol import BadArguments, SourceFull
 from broker.sources.upstream import RELEASE_SECONDS, Upstream
 
+INVALID = "VALIDATION_ERROR"
+SESSION_ENDED = "SESSION_ERROR"
+
 # An `MCPEnvironment` that its server has closed gives this as a tool's own error.
 _CLOSED = "MCP client is not available; environment is closed"
-_LIST_TOOLS = b'{"type":"step","data":{"type":"list_tools"}}'
 
 
-@dataclass(frozen=True, slots=True)
-class Observation:
-    fields: dict[str, Any]
-    reward: float | None
-    done: bool
+class ServerError(EpisodeFailed):
+    """The server answered with an `error` message."""
 
-    @property
-    def metadata(self) -> dict[str, Any]:
-        return self.fields.get("metadata") or {}
+    def __init__(self, kind: Kind, server: str, error: dict[str, Any]) -> None:
+        self.code: str = error["code"]
+        self.findings: list[dict[str, Any]] = error.get("errors") or []
+        """What pydantic found, if the code is `INVALID`."""
+        self.said: str = "; ".join(map(_described, self.findings)) or error["message"]
+        super().__init__(kind, f"{server} reported {self.code}: {self.said}")
 
-    def output(self) -> Output:
-        """A tool call's answer. A tool that ran and failed is the policy's doing; one never reached is not."""
-        tool = self.fields.get("tool_name")
-        match self.fields.get("error"):
-            case {"error_type": "transport_error", "message": said}:
-                raise EpisodeFailed(Kind.ENVIRONMENT_ERROR, f'the tool "{tool}" failed: {said}')
-            case {"error_type": "timeout", "message": said}:
-                raise EpisodeFailed(
-                    Kind.CALL_TIMEOUT,
-                    f'the tool "{tool}" met a limit of the OpenEnv server, which --call-timeout does not raise: {said}',
-                )
-            case error if error:
-                return Output(error["message"], is_error=True)
-        match self.fields.get("result"):
-            case {"content": list(blocks), **result} if all(isinstance(b, dict) and "type" in b for b in blocks):
-                blocks = [{key: value for key, value in block.items() if value is not None} for block in blocks]
-                return output_from_blocks(blocks, is_error=bool(result.get("is_error") or result.get("isError")))
-            case str(text):
-                return Output(text)
-            case other:
-                return Output("" if other is None else exact_json.dumps(other).decode())
+
+class MessageTooLarge(EpisodeFailed):
+    """The server hung up on a message of ours, for its size."""
 
 
 class OpenEnvConnection:
-    def __init__(self, socket: ClientConnection, server: str) -> None:
+    def __init__(self, socket: ClientConnection, upstream: Upstream) -> None:
+        self.upstream = upstream
+        self.lists_by_step = True
+        """Until the server has refused the step that lists tools."""
         self._socket = socket
-        self._server = server
+        self._server = upstream.name
         self._reply_due = False
+        self._kind = Kind.DEPLOY_FAILED
+        """Of a failure at this stage."""
 
     @classmethod
     async def dial(cls, upstream: Upstream) -> Self:
@@ -82,35 +70,66 @@ class OpenEnvConnection:
             raise EpisodeFailed(Kind.LOST if status >= 500 else Kind.DEPLOY_FAILED, reason) from error
         except (OSError, WebSocketException) as error:
             raise EpisodeFailed(Kind.LOST, f"the connection to {upstream.name} failed: {error}.") from error
-        return cls(socket, upstream.name)
+        return cls(socket, upstream)
 
     async def reset(self, options: dict[str, Any]) -> Observation:
-        return await self._exchange(exact_json.dumps({"type": "reset", "data": options}), Kind.DEPLOY_FAILED)
+        seen = await self._observe(exact_json.dumps({"type": "reset", "data": options}))
+        self._kind = Kind.ENVIRONMENT_ERROR
+        return seen
+
+    async def step(self, action: dict[str, Any]) -> Observation:
+        return await self._observe(_message("step", action))
+
+    async def rpc(self, method: str, **params: Any) -> dict[str, Any]:
+        """An `mcp` message, which is no step and earns no reward. The answer has a `result` or an `error`."""
+        request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        try:
+            return await self._exchange(_message("mcp", request), "mcp")
+        except ServerError as error:
+            if error.code != "UNKNOWN_TYPE":  # from a server that is older than MCP messages
+                raise
+            return {"error": {"message": error.said}}
 
     async def list_tools(self) -> tuple[list[Tool], Observation]:
-        seen = await self._exchange(_LIST_TOOLS, Kind.ENVIRONMENT_ERROR)
-        listed = seen.fields.get("tools") or []
-        return [Tool(tool["name"], tool["description"], tool["input_schema"]) for tool in listed], seen
+        """Only for an environment whose actions are MCP's. The observation says why there are none."""
+        if self.lists_by_step:
+            try:
+                seen = await self.step({"type": "list_tools"})
+                return _tools_in(seen.fields), seen
+            except ServerError as error:
+                if error.code != INVALID:
+                    raise
+                self.lists_by_step = False
+        return await self.list_tools_by_rpc()
+
+    async def list_tools_by_rpc(self) -> tuple[list[Tool], Observation]:
+        answer = await self.rpc("tools/list")
+        why = answer.get("error", {}).get("message")
+        return _tools_in(answer.get("result") or {}), Observation({"metadata": {"error": why}})
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> Observation:
-        action = {"type": "call_tool", "tool_name": tool, "arguments": arguments}
-        try:
-            message = exact_json.dumps({"type": "step", "data": action})
-        except ValueError as error:
-            raise BadArguments(f"The arguments cannot be sent: {error}") from None
-        if len(message) > MAX_ARGUMENT_BYTES:  # uvicorn would hang up, and the policy would escape its score
-            raise BadArguments(f"The arguments are over {MAX_ARGUMENT_BYTES // MIB} MiB.")
-        seen = await self._exchange(message, Kind.ENVIRONMENT_ERROR)
+        seen = await self.step(tool_call(tool, arguments))
+        await self.raise_if_closed(seen)
+        return seen
+
+    async def raise_if_closed(self, seen: Observation) -> None:
+        """Asks again in a way that holds none of the model's words, which a tool may repeat as its error."""
         match seen.fields.get("error"):
             case {"message": said} if said == _CLOSED:
-                await self._raise_if_closed()
-        return seen
+                tools, _ = await self.list_tools()
+                if not tools:
+                    raise self.closed_by_server()
+
+    def closed_by_server(self) -> EpisodeFailed:
+        reason = f"{self._server} closed the environment in mid-episode. Raise its session_timeout, or remove it."
+        return EpisodeFailed(Kind.LOST, reason)
 
     async def close(self) -> None:
         """Returns once the server has freed the session, which it does before it closes its end."""
         try:
             with contextlib.suppress(ConnectionClosed):
                 await self._socket.send('{"type":"close"}')
+            with contextlib.suppress(ConnectionClosed):
                 while True:
                     await self._socket.recv(decode=False)
         finally:
@@ -122,16 +141,13 @@ class OpenEnvConnection:
             async with asyncio.timeout(RELEASE_SECONDS):
                 await self.close()
 
-    async def _raise_if_closed(self) -> None:
-        """Asks in a way that holds none of the model's words, which a tool may repeat as its error."""
-        _, seen = await self.list_tools()
-        if seen.metadata.get("error") == _CLOSED:
-            raise EpisodeFailed(
-                Kind.LOST,
-                f"{self._server} closed the environment in mid-episode. Raise its session_timeout, or remove it.",
-            )
+    async def _observe(self, message: bytes) -> Observation:
+        match await self._exchange(message, "observation"):
+            case {"observation": dict(fields)} as data:
+                return Observation(fields, data.get("reward"), bool(data.get("done")))
+        raise self._not_openenv()
 
-    async def _exchange(self, message: bytes, kind: Kind) -> Observation:
+    async def _exchange(self, message: bytes, expected: str) -> dict[str, Any]:
         if self._reply_due:  # replies carry no id, so the next one would be taken for this message's
             raise EpisodeFailed(Kind.UNCERTAIN_CALL, f"an earlier request to {self._server} was never answered.")
         self._reply_due = True
@@ -141,20 +157,59 @@ class OpenEnvConnection:
         try:
             reply = exact_json.loads(await self._socket.recv(decode=False))
         except ConnectionClosed as closed:
-            if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG:
-                raise EpisodeFailed(Kind.TOO_LARGE, f"{self._server} sent too much: {closed}.") from closed
-            raise EpisodeFailed(Kind.LOST, f"the connection to {self._server} dropped: {closed}.") from closed
+            raise self._dropped(closed) from closed
         except ValueError:
             reply = None
         self._reply_due = False
 
         match reply:
-            case {"type": "observation", "data": {"observation": dict(fields)} as data}:
-                return Observation(fields, data.get("reward"), bool(data.get("done")))
+            case {"type": answered, "data": dict(data)} if answered == expected:
+                return data
             case {"type": "error", "data": {"code": "CAPACITY_REACHED"} as error}:
                 raise SourceFull(error.get("message", ""))
-            case {"type": "error", "data": {"code": "VALIDATION_ERROR"}} if message is _LIST_TOOLS:
-                return Observation({}, None, False)  # the environment has an action type of its own, and no tools
-            case {"type": "error", "data": {"code": code, "message": said}}:
-                raise EpisodeFailed(kind, f"{self._server} reported {code}: {said}")
-        raise EpisodeFailed(kind, f"{self._server} does not speak OpenEnv's protocol.")
+            case {"type": "error", "data": {"code": _, "message": _} as error}:
+                raise ServerError(self._kind, self._server, error)
+        raise self._not_openenv()
+
+    def _dropped(self, closed: ConnectionClosed) -> EpisodeFailed:
+        theirs = closed.rcvd if closed.sent is None or closed.rcvd_then_sent else None
+        if theirs and theirs.code == CloseCode.MESSAGE_TOO_BIG:
+            return MessageTooLarge(
+                Kind.TOO_LARGE, f"{self._server} takes no message this large ({theirs}). Raise its --ws-max-size."
+            )
+        if theirs and "ping timeout" in theirs.reason:
+            return EpisodeFailed(
+                Kind.LOST,
+                f"{self._server} hung up for a late answer to its ping, as when an environment blocks its event loop. "
+                "Raise its --ws-ping-timeout.",
+            )
+        if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG:
+            return EpisodeFailed(Kind.TOO_LARGE, f"{self._server} answered with over {MAX_BODY_BYTES // MIB} MiB.")
+        return EpisodeFailed(Kind.LOST, f"the connection to {self._server} dropped: {closed}.")
+
+    def _not_openenv(self) -> EpisodeFailed:
+        return EpisodeFailed(self._kind, f"{self._server} does not speak OpenEnv's protocol.")
+
+
+def tool_call(tool: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """As an action."""
+    return {"type": "call_tool", "tool_name": tool, "arguments": arguments}
+
+
+def _message(kind: str, data: dict[str, Any]) -> bytes:
+    try:
+        message = exact_json.dumps({"type": kind, "data": data})
+    except ValueError as error:
+        raise BadArguments(f"The arguments cannot be sent: {error}") from None
+    if len(message) > MAX_ARGUMENT_BYTES:  # uvicorn would hang up
+        raise BadArguments(f"The arguments are over {MAX_ARGUMENT_BYTES // MIB} MiB.")
+    return message
+
+
+def _tools_in(listing: dict[str, Any]) -> list[Tool]:
+    return [tool for tool in map(Tool.described_by, listing.get("tools") or ()) if tool]
+
+
+def _described(finding: dict[str, Any]) -> str:
+    place = ".".join(map(str, finding.get("loc", ())))
+    return f"{place}: {finding.get('msg')}" if place else str(finding.get("msg"))

@@ -1,4 +1,4 @@
-"""Learns from a server's Task API what it serves, and starts episodes of the matching kind.
+"""Learns from a server's Task API and its action schema what it serves, and starts episodes of the matching kind.
 
 Opening needs no free session, so a worker can join while other workers keep the server full.
 """
@@ -13,27 +13,34 @@ import orjson
 
 from broker import exact_json
 from broker.episodes import BrokerError, Catalog, EpisodeFailed, Kind, Task
+from broker.sources.openenv.actions import Actions
 from broker.sources.openenv.bundle import BundleEpisode
 from broker.sources.openenv.connection import OpenEnvConnection
-from broker.sources.openenv.plain import COMBINERS, NoTools, PlainEpisode
+from broker.sources.openenv.opening import Opening
+from broker.sources.openenv.plain import COMBINERS, ActionEpisode, NoTools, PlainEpisode, ToolEpisode
+from broker.sources.openenv.session_watch import SessionWatch
 from broker.sources.protocol import Episode, ServerDown, Source, SourceFull
 from broker.sources.reward import Reward
-from broker.sources.rows import Row
-from broker.sources.upstream import Upstream
+from broker.sources.upstream import Reply, Upstream
 from broker.values import as_name
 
 log = logging.getLogger(__name__)
 
 _BUNDLE_TASK_FIELDS = {"id", "name", "index", "prompt", "system_prompt", "agent"}
-_NO_TASK_API = (404, 405, 501)
+_NO_SUCH_ROUTE = (404, 405, 501)
+_RAISED = 500
 
 
 class OpenEnvSource(Source):
     def __init__(self, url: str, reward: str = "") -> None:
         self._upstream = Upstream(url)
+        self._while_opening = Upstream(url)
+        """Closed at the end of `open`, which may be all that its caller wants."""
         self._reward = reward
         self._combine = COMBINERS.get(reward, COMBINERS["sum"])
         self._bundle_reward: Reward | None = None
+        self._actions: Actions | None = None
+        self._watch = SessionWatch()
 
     async def open(self) -> Catalog:
         try:
@@ -44,22 +51,40 @@ class OpenEnvSource(Source):
                 "A Gym resources server is written gym+http://HOST:PORT."
             ) from failed
         finally:
-            await self._upstream.close()
+            await self._while_opening.close()
 
     async def start(self, task: Task) -> Episode:
-        options = _reset_options(task)
+        opening = self._opening(task)
         connection = await OpenEnvConnection.dial(self._upstream)
         try:
             if self._bundle_reward is not None:
                 played = BundleEpisode(connection, self._bundle_reward)
                 await played.reset(task)
                 return played
-            plain = PlainEpisode(connection, self._combine)
-            await plain.reset(options)
+            plain = self._plain_episode(connection)
+            await plain.reset(opening)
             return plain
         except BaseException:
             await connection.abandon()
             raise
+
+    async def close(self) -> None:
+        await self._upstream.close()
+
+    @property
+    def _own_actions(self) -> Actions | None:
+        return self._actions if self._actions and not self._actions.are_mcp else None
+
+    def _plain_episode(self, connection: OpenEnvConnection) -> PlainEpisode:
+        if self._own_actions:
+            return ActionEpisode(connection, self._own_actions, self._combine, self._watch)
+        return ToolEpisode(connection, self._actions, self._combine)
+
+    def _opening(self, task: Task) -> Opening:
+        if task.row or not task.split:
+            return Opening.of_row(task.row)
+        # A listed prompt cannot hold the first observation, and actions show only the next.
+        return Opening({"split": task.split, "index": task.index}, offers_observe=bool(self._own_actions))
 
     async def _read_catalog(self) -> Catalog:
         splits = await self._list_tasks()
@@ -76,9 +101,21 @@ class OpenEnvSource(Source):
         if listed and all(isinstance(task, dict) and isinstance(task.get("prompt"), str) for *_, task in listed):
             catalog = Catalog([_task(*each, id_field="id") for each in listed])
         else:
-            catalog = Catalog(whole_rows=True)
-        await self._probe(catalog.tasks[0] if catalog.tasks else Task("", 0))
+            catalog = Catalog([Task(split, index) for split, index, _ in listed], whole_rows=True)
+        self._actions = await self._read_actions()
+        if not self._own_actions:
+            await self._probe(catalog.tasks[0] if catalog.tasks else Task("", 0))
         return catalog
+
+    async def _read_actions(self) -> Actions | None:
+        """None if the server has no schema, as when one of its classes has a field that JSON cannot describe."""
+        reply = await self._while_opening.request("/schema")
+        if reply.status == _RAISED:
+            return None
+        match self._read(reply, "/schema"):
+            case {"action": dict(schema)}:
+                return Actions(schema)
+        return None
 
     async def _probe(self, task: Task) -> None:
         """Refuses early what can never be played. Each start checks the same, so a probe may come to nothing."""
@@ -87,7 +124,7 @@ class OpenEnvSource(Source):
         except SourceFull:
             return
         try:
-            await PlainEpisode(connection, self._combine).reset(_reset_options(task))
+            await self._plain_episode(connection).reset(self._opening(task))
         except NoTools as failed:
             raise BrokerError(f"{self._upstream.name} cannot be played: {failed.failure.reason}") from failed
         except (SourceFull, EpisodeFailed) as error:  # a reset may need options that only a row has
@@ -110,8 +147,16 @@ class OpenEnvSource(Source):
         return splits
 
     async def _ask(self, path: str, body: bytes | None = None) -> Any:
-        reply = await self._upstream.request(path, body)
-        if reply.status in _NO_TASK_API:
+        reply = await self._while_opening.request(path, body)
+        if reply.status == _RAISED:
+            raise ServerDown(
+                f"{self._upstream.name}{path} answered {reply}. The server could not make its environment, or that "
+                "could not list its tasks. The server's log has the cause, such as a missing key or file."
+            )
+        return self._read(reply, path)
+
+    def _read(self, reply: Reply, path: str) -> Any:
+        if reply.status in _NO_SUCH_ROUTE:
             return None
         if reply.ok:
             with contextlib.suppress(ValueError):
@@ -128,20 +173,3 @@ def _bundle_task(split: str, index: int, listed: dict[str, Any]) -> Task:
     """The Task API does not say which tasks share their tools, but one name is one task in every split."""
     task = _task(split, index, listed, id_field="name")
     return replace(task, toolset=task.task_id)
-
-
-def _reset_options(task: Task) -> dict[str, Any]:
-    if task.split and not task.row:
-        return {"split": task.split, "index": task.index}
-    options = Row.parse(task.row).data.get("reset")
-    if options is None:
-        return {}
-    if not isinstance(options, dict):
-        raise EpisodeFailed(Kind.BAD_ROW, 'the row\'s "reset" must be an object of arguments for the reset.')
-    return _without_nulls(options)
-
-
-def _without_nulls(options: dict[str, Any]) -> dict[str, Any]:
-    """`datasets` and pandas give each row the keys of all rows, and a null would replace the reset's default."""
-    given = {name: value for name, value in options.items() if value is not None}
-    return {name: _without_nulls(value) if isinstance(value, dict) else value for name, value in given.items()}

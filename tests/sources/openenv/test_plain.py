@@ -156,7 +156,11 @@ async def test_a_model_cannot_have_itself_masked_with_the_words_of_a_closed_envi
 
 @pytest.mark.parametrize(
     ("path", "reward", "cause"),
-    [("board", "", "no MCP tools"), ("counter", "value", "It can be: sum, last"), ("nothing", "", "no OpenEnv server")],
+    [
+        ("toolless", "", "neither MCP tools nor actions"),
+        ("counter", "value", "It can be: sum, last"),
+        ("nothing", "", "no OpenEnv server"),
+    ],
 )
 async def test_what_cannot_be_played_is_refused_by_cause(server, path, reward, cause):
     with pytest.raises(BrokerError, match=cause):
