@@ -235,6 +235,10 @@ class Verdict:
     """A JSON object of further fields for the verify reply."""
     version: str = ""
     """The version of the bundle that the episode was played on. The broker sets it, not the source."""
+    omitted: tuple[str, ...] = ()
+    """Set only by the Gym source: fields of the verify request that its server left out of the reply."""
+    reply_hash: int | None = field(default=None, repr=False, compare=False)
+    """Set by the broker: which last reply of the model's was scored."""
 
     @classmethod
     def masked(cls, kind: str, reason: str) -> Self:

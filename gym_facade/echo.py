@@ -44,6 +44,7 @@ _GYM_FIELDS = frozenset(
     }
 )
 _RESERVED_NAMES = _VERDICT_FIELDS | _GYM_FIELDS | {"scores", "split", "index", ""}
+_ALWAYS_ECHOED = (PARAMS, "response", "agent_ref")
 _GYM_PREFIXES = ("_", "ng_")
 
 
@@ -61,14 +62,19 @@ class Echo:
         """`absent_scores` are written as null, which no statistic counts, unless the verdict has them."""
         added = verdict_fields(verdict, episode, self._config)
         # In the typed flow, a result with an `_ng_` field ends Gym's whole collection.
-        if verdict.failure and not self._typed:
+        if self._typed:
+            added = {name: value for name, value in added.items() if not name.startswith("_ng_")}
+        elif verdict.failure:
             # Gym keeps such a result out of its rollouts file, prints the message, and plays the row again on resume.
             added.setdefault("_ng_failure_class", added["failure_kind"])
             added.setdefault("_ng_failure_message", added["failure_reason"])
         self._add_scores(added, {**dict.fromkeys(absent_scores), **verdict.scores})
-        if self._names.isdisjoint(added):
+        # Gym makes a metric of every number in a reply, so what its server left out must stay out.
+        omitted = {name for name in verdict.omitted if name not in _ALWAYS_ECHOED and not name.startswith("_")}
+        if not omitted and self._names.isdisjoint(added):
             return b",".join((memoryview(self._json)[:-1], memoryview(dumps(added))[1:]))
-        return dumps(exact_json.loads(self._json) | added)
+        echoed = {name: value for name, value in exact_json.loads(self._json).items() if name not in omitted}
+        return dumps(echoed | added)
 
     def _add_scores(self, added: Fields, scores: Mapping[str, float | None]) -> None:
         taken = self._names | added.keys()

@@ -18,6 +18,7 @@ from broker.client import Client
 from broker.client.client import new_episode_id
 from broker.client.episode import CLOSED
 from broker.episodes import GYM_ROUTES, NO_COOKIE, UNPLAYED, EpisodeFailed, Failure, Kind, Output, Task, Verdict
+from broker.wire import codec
 from gym_facade import marks, rows
 from gym_facade.aggregate import aggregate
 from gym_facade.attempts import read_attempt
@@ -35,6 +36,9 @@ from gym_facade.skim import read_verify
 TOKEN_HEADER = "X-NeMo-Gym-Session-Token"
 
 _VERIFY_RULE = "A verify repeats the seeded row's fields and prompt, and adds a response."
+_ANOTHER_REPLY = Failure(
+    Kind.STALE_COOKIE, "the episode has been scored for another reply of the model's. Seed again for each new try."
+)
 _BODILESS_STATUSES = (204, 304)
 
 log = logging.getLogger(__name__)
@@ -127,6 +131,7 @@ class Routes:
         echo = Echo(body, typed=cookie.typed)
         verdict = await self._verdict_without_scoring(body, cookie, spoiled)
         if verdict is None:
+            reply_hash = codec.reply_hash(rows.last_reply(body.fields["response"]))
             scoring = self._score(body, cookie, post.head.resends)
             del body  # several times the size of the request, and scoring may take long
             verdict = await scoring
@@ -135,6 +140,8 @@ class Routes:
             self._names.learn_from_verdict(verdict)
             if spoiled:
                 verdict = forfeited(verdict, scored_for_model=cookie.stage is Stage.FINISHED)
+            elif verdict.reply_hash not in (None, reply_hash):
+                verdict = Verdict(failure=_ANOTHER_REPLY, version=verdict.version)
         return self._verdict_reply(verdict, echo, cookie.at_stage(Stage.FINISHED))
 
     async def close_session(self, post: Post) -> Response:

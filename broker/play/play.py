@@ -335,8 +335,8 @@ class Play:
         assert self._verify
         if verdict.HasField("failure"):
             verdict.components.update(dict.fromkeys(self._bundle.components, 0.0))
-        elif self._verify.seen is not None:
-            verdict.seen = self._verify.seen
+        else:
+            self._verify.sign(verdict)
         self._end(now, verdict)
 
     @_event(*_PLACED)

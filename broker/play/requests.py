@@ -54,6 +54,13 @@ class Verify(Request):
     calls: int | None
     """How many tool calls its transcript holds, or None without a transcript."""
 
+    def sign(self, verdict: pb.Verdict) -> None:
+        """Notes what the reward is for, so that a later verify of something else does not get it."""
+        if self.seen is not None:
+            verdict.seen = self.seen
+        if self.calls is not None:
+            verdict.reply_hash = codec.reply_hash(self.reply)
+
     @classmethod
     def for_close(cls, close: "Close") -> Self:
         """Scores the episode as it stands, for whichever verify comes later."""

@@ -81,7 +81,7 @@ class Output(_message.Message):
     def __init__(self, text: _Optional[str] = ..., is_error: bool = ..., done: bool = ..., blocks: _Optional[bytes] = ..., status: _Optional[int] = ..., media_type: _Optional[str] = ...) -> None: ...
 
 class Verdict(_message.Message):
-    __slots__ = ("reward", "components", "scores", "failure", "extra", "seen", "version")
+    __slots__ = ("reward", "components", "scores", "failure", "extra", "seen", "version", "omitted", "reply_hash")
     class ComponentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -103,6 +103,8 @@ class Verdict(_message.Message):
     EXTRA_FIELD_NUMBER: _ClassVar[int]
     SEEN_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    OMITTED_FIELD_NUMBER: _ClassVar[int]
+    REPLY_HASH_FIELD_NUMBER: _ClassVar[int]
     reward: float
     components: _containers.ScalarMap[str, float]
     scores: _containers.ScalarMap[str, float]
@@ -110,7 +112,9 @@ class Verdict(_message.Message):
     extra: bytes
     seen: int
     version: str
-    def __init__(self, reward: _Optional[float] = ..., components: _Optional[_Mapping[str, float]] = ..., scores: _Optional[_Mapping[str, float]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., extra: _Optional[bytes] = ..., seen: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
+    omitted: _containers.RepeatedScalarFieldContainer[str]
+    reply_hash: int
+    def __init__(self, reward: _Optional[float] = ..., components: _Optional[_Mapping[str, float]] = ..., scores: _Optional[_Mapping[str, float]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., extra: _Optional[bytes] = ..., seen: _Optional[int] = ..., version: _Optional[str] = ..., omitted: _Optional[_Iterable[str]] = ..., reply_hash: _Optional[int] = ...) -> None: ...
 
 class ToolNames(_message.Message):
     __slots__ = ("names",)

@@ -155,6 +155,7 @@ def encode_verdict(verdict: Verdict) -> pb.Verdict:
         failure=encode_failure(verdict.failure) if verdict.failure else None,
         extra=verdict.extra,
         version=verdict.version,
+        omitted=verdict.omitted,
     )
 
 
@@ -162,7 +163,16 @@ def decode_verdict(verdict: pb.Verdict) -> Verdict:
     failure = decode_failure(verdict.failure) if verdict.HasField("failure") else None
     # Protobuf's maps have no order, and a repeated verify must read the same.
     components, scores = dict(sorted(verdict.components.items())), dict(sorted(verdict.scores.items()))
-    return Verdict(verdict.reward, components, scores, failure, verdict.extra, verdict.version)
+    return Verdict(
+        reward=verdict.reward,
+        components=components,
+        scores=scores,
+        failure=failure,
+        extra=verdict.extra,
+        version=verdict.version,
+        omitted=tuple(verdict.omitted),
+        reply_hash=verdict.reply_hash if verdict.HasField("reply_hash") else None,
+    )
 
 
 def encode_tools(tools: Sequence[Tool]) -> bytes:
@@ -175,6 +185,10 @@ def decode_tools(tools: bytes) -> list[Tool]:
 
 def call_hash(tool: str, arguments: bytes) -> int:
     return zlib.crc32(arguments, zlib.crc32(tool.encode()))
+
+
+def reply_hash(reply: str) -> int:
+    return zlib.crc32(valid(reply).encode())
 
 
 def encode_names(names: Iterable[str] | None) -> pb.ToolNames | None:

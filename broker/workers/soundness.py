@@ -126,7 +126,7 @@ def _sound_verdict(verdict: Verdict, must_add_up: bool) -> Verdict:
     scores = _finite_values(_table("scores", verdict.scores))
     extra = _json_object(verdict.extra)
     if verdict.failure:
-        return Verdict(scores=scores, failure=verdict.failure, extra=extra)
+        return Verdict(scores=scores, failure=verdict.failure, extra=extra, omitted=verdict.omitted)
     reward = as_finite(verdict.reward)
     given = _table("components", verdict.components)
     components = _finite_values(given)
@@ -135,7 +135,7 @@ def _sound_verdict(verdict: Verdict, must_add_up: bool) -> Verdict:
     parts = adding_up(components, reward)
     if parts is None and must_add_up:
         raise ValueError(f"the components add up to {sum(components.values())}, not to {reward}.")
-    return Verdict(reward, parts or components, scores, extra=extra)
+    return Verdict(reward, parts or components, scores, extra=extra, omitted=verdict.omitted)
 
 
 def _table(field: str, given: Any) -> dict[str, object]:

@@ -149,3 +149,16 @@ async def test_aggregate_metrics_are_gyms_and_agree_with_those_given_without_gym
     assert gyms["key_metrics"]["mean/reward"] == 0.4375
     for part in ("agent_metrics", "key_metrics"):
         assert ours[part] == pytest.approx({name: gyms[part][name] for name in ours[part]})
+
+
+@pytest.mark.parametrize("adopts", [True, False])
+async def test_a_second_try_in_one_episode_is_masked_and_never_gets_the_first_ones_reward(served, session, adopts):
+    rollout = await Rollout(session, served.facade, adopts=adopts).seed()
+    first = await rollout.verify(response("A first try."))
+    assert_masked(await rollout.verify(response("A second try.")), Kind.STALE_COOKIE, "another reply")
+    assert first["mask_sample"] is False
+    assert await rollout.verify(response("A first try.")) == first
+
+
+async def test_a_verify_without_a_seed_is_masked_unless_the_source_is_a_gym_server(served, session):
+    assert_masked(await Rollout(session, served.facade).verify(), Kind.LOST, "Keep the seed's cookie")

@@ -7,7 +7,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from broker.client.episode import Step, TooManyHeld
-from broker.episodes import GYM_ROUTES, Attempt, EpisodeFailed, Kind, Output, Verdict
+from broker.episodes import GYM_ROUTES, Attempt, EpisodeFailed, Failure, Kind, Output, Verdict
 from gym_facade.cookie import Stage, read_cookie
 from tests.counting import row
 from tests.gym_facade.scripted import ScriptedBroker, app_over, scripted_facade
@@ -264,3 +264,23 @@ def test_statistics_are_the_gym_servers_own_where_there_is_one(shared, answer, s
     results = [{"_ng_task_index": 0, "_ng_rollout_index": 0, "reward": 0.5}]
     reply = http.post("/aggregate_metrics", json={"verify_responses": results})
     assert (reply.status_code, text in reply.text) == (status, True)
+
+
+def test_what_a_gym_server_left_out_of_its_reply_stays_out_except_what_trainers_need(shared):
+    broker, http = shared
+    http.cookies.clear()
+    request = VERIFY | STAMP | {"answer": 4}
+    broker.answers["verify"].append(Verdict(1, omitted=tuple(request)))
+    reply = http.post("/verify", json=request).json()
+    assert request.keys() & reply.keys() == {"responses_create_params", "response", *STAMP}
+
+
+def test_a_gym_servers_own_ng_fields_stay_out_of_a_typed_reply(shared):
+    broker, http = shared
+    http.cookies.clear()
+    broker.answers["verify"].append(
+        Verdict(failure=Failure("judge_failed", "429"), extra=b'{"_ng_failure_class": "x"}')
+    )
+    http.post("/seed_session", json=TYPED_NAMES | {"task_data": row()})
+    reply = http.post("/verify", json=VERIFY).json()
+    assert (reply["mask_sample"], "_ng_failure_class" in reply) == (True, False)

@@ -1,12 +1,11 @@
 """One session on a Gym server. The model reads what it would have read had Gym called that server itself.
 
-That includes a 404, a 422 and the 500 of a tool that raised, all of which bad arguments can cause. Only a gateway's
-statuses, a broken connection and the 500s of `_UPSTREAM_FAULT` are not the policy's doing.
+That includes a 404, a 422 and the 500 of a tool that raised, all of which bad arguments can cause. A broken
+connection is not the policy's doing, nor is what `faults.py` lists.
 """
 
 import asyncio
 import logging
-import re
 import secrets
 from collections.abc import Mapping
 from typing import Any, Self
@@ -24,6 +23,7 @@ from broker.episodes import (
     why_uncallable,
 )
 from broker.sources.content import output_from_blocks
+from broker.sources.gym import faults
 from broker.sources.gym.refusals import why_unplayable
 from broker.sources.gym.replica import Replica
 from broker.sources.gym.verdict import read_verdict
@@ -34,10 +34,7 @@ from broker.sources.upstream import RELEASE_SECONDS, Reply
 log = logging.getLogger(__name__)
 
 _FULL = (429, 503)
-_GATEWAY = (502, 503, 504)
 _INVALID_PARAMS = -32602  # JSON-RPC's code
-_UPSTREAM_FAULT = re.compile(rb'"(Request was cancelled"|Hit an exception in \S+ calling an inner server: )')
-"""How Gym's 500 begins when it is not a tool's own exception, whose text would follow its class's name."""
 
 
 class GymEpisode(Episode):
@@ -64,10 +61,13 @@ class GymEpisode(Episode):
             return Output.unknown_tool(tool)
         if self._mcp:
             result = await self._rpc("tools/call", {"name": tool, "arguments": parse_arguments(arguments)})
-            return output_from_blocks(result.get("content") or [], is_error=bool(result.get("isError")))
+            output = output_from_blocks(result.get("content") or [], is_error=bool(result.get("isError")))
+            if kind := faults.over_mcp(tool, output):
+                raise EpisodeFailed(kind, f'{self._replica.upstream.name} failed in "{tool}": {output.text}')
+            return output
         reply = await self._post(f"/{tool}", arguments, limit=MAX_OUTPUT_BYTES)
-        if reply.status == 500 and _UPSTREAM_FAULT.match(reply.body):
-            raise EpisodeFailed(Kind.ENVIRONMENT_ERROR, self._answered(f"/{tool}", reply))
+        if kind := faults.over_http(reply):
+            raise EpisodeFailed(kind, self._answered(f"/{tool}", reply))
         return reply.as_output()
 
     async def score(self, answer: Answer) -> Verdict:
@@ -98,7 +98,7 @@ class GymEpisode(Episode):
             if reply.status in _FULL:
                 self._close_request = b""
                 raise SourceFull(reason)
-            if reply.status in _GATEWAY:
+            if reply.status in faults.GATEWAY:
                 raise EpisodeFailed(Kind.LOST, reason)
             raise EpisodeFailed(Kind.BAD_ROW if reply.status in (400, 422) else Kind.DEPLOY_FAILED, reason)
         if cause := why_unplayable(reply.fields):
@@ -154,7 +154,7 @@ class GymEpisode(Episode):
         if self._life != self._replica.life:
             raise EpisodeFailed(Kind.LOST, f"{self._replica.upstream.name} went down after it seeded the episode.")
         reply = await self._send(path, body, headers, limit)
-        if reply.status in _GATEWAY:
+        if reply.status in faults.GATEWAY:
             raise EpisodeFailed(Kind.LOST, self._answered(path, reply))
         return reply
 

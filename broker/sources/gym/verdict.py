@@ -23,14 +23,15 @@ def read_verdict(request: bytes, reply: bytes) -> Verdict:
 
     # The reply echoes the request, which the facade still has.
     extra = {key: value for key, value in fields.items() if key != "reward" and value != sent.get(key, _ABSENT)}
-    if failure := _failure(fields):
+    omitted = tuple(key for key in sent if key not in fields)
+    if failure := _failure(fields) or _unscored(extra):
         kept = {key: value for key, value in extra.items() if key not in _MASKED_FIELDS}
-        return Verdict(failure=failure, extra=orjson.dumps(kept))
+        return Verdict(failure=failure, extra=orjson.dumps(kept), omitted=omitted)
     reward = float(fields["reward"])
     components = _components(fields.get("reward_components"), reward)
     if components:
         extra.pop("reward_components", None)
-    return Verdict(reward, components, extra=orjson.dumps(extra))
+    return Verdict(reward, components, extra=orjson.dumps(extra), omitted=omitted)
 
 
 def _failure(fields: dict[str, Any]) -> Failure | None:
@@ -44,6 +45,13 @@ def _failure(fields: dict[str, Any]) -> Failure | None:
     else:
         return None
     return Failure(str(fields.get("failure_kind") or kind), str(fields.get("failure_reason") or reason))
+
+
+def _unscored(added: dict[str, Any]) -> Failure | None:
+    """Gym's collector keeps a reply with a failure class out of its results, whether or not it is masked."""
+    if not (kind := added.get("_ng_failure_class")):
+        return None
+    return Failure(str(kind), str(added.get("_ng_failure_message") or f"the server classed the sample as {kind}."))
 
 
 def _components(given: object, reward: float) -> dict[str, float]:

@@ -253,16 +253,44 @@ def test_a_malformed_address_is_refused(address):
 
 
 @pytest.mark.parametrize(
-    "said", ["Request was cancelled", "Hit an exception in Judge___judge calling an inner server: b'overloaded'"]
+    ("said", "kind"),
+    [
+        ("Request was cancelled", Kind.LOST),
+        ("An unknown error occurred", Kind.ENVIRONMENT_ERROR),
+        ("Hit an exception in Judge___judge calling an inner server: b'overloaded'", Kind.ENVIRONMENT_ERROR),
+    ],
 )
-async def test_a_500_that_is_not_the_tools_masks_and_a_tool_that_repeats_its_words_does_not(server, source, said):
+async def test_a_500_of_gyms_own_masks_and_a_tool_that_repeats_its_words_does_not(server, source, said, kind):
     episode = await source.start(LEGACY)
     for status, repeated in ((200, said), (500, repr(ValueError(said)))):
         server.answers("/tool", status=status, body=orjson.dumps(repeated))
         assert said in (await episode.call("tool", b"{}")).text
     server.answers("/tool", status=500, body=orjson.dumps(said))
     failure = await failure_of(episode.call("tool", b"{}"))
-    assert (failure.kind, said in failure.reason) == (Kind.ENVIRONMENT_ERROR, True)
+    assert (failure.kind, said in failure.reason) == (kind, True)
+
+
+@pytest.mark.parametrize(
+    ("said", "kind"),
+    [
+        ("HTTP 503 from POST /tool: overloaded", Kind.LOST),
+        ("Invalid Gym MCP session token.", Kind.LOST),
+        ("HTTP 500 from POST /tool: Hit an exception calling an inner server: b'no'", Kind.ENVIRONMENT_ERROR),
+    ],
+)
+async def test_a_failure_of_gyms_own_masks_over_mcp_too(server, source, said, kind):
+    def answers(text, is_error):
+        result = {"tools": [], "content": [{"type": "text", "text": text}], "isError": is_error}
+        server.answers("/mcp", body=orjson.dumps({"result": result}))
+
+    server.answers("/seed_session", body=orjson.dumps({"mcp": {"url_path": "/mcp"}}))
+    answers(said, False)
+    episode = await source.start(LEGACY)
+    assert (await episode.call("tool", b"{}")).text == said
+    answers(f"HTTP 500 from POST /tool: {ValueError(said)!r}", True)
+    assert (await episode.call("tool", b"{}")).is_error
+    answers(said, True)
+    assert (await failure_of(episode.call("tool", b"{}"))).kind == kind
 
 
 async def test_a_server_that_describes_another_protocol_is_refused_at_start_up(stack, server):

@@ -89,9 +89,10 @@ async def replay(url, row, calls, response):
 
 
 def assert_same(through, direct):
-    """The facade adds NeMo RL's flag, and echoes the fields of the request that the server's own model drops."""
+    """The facade adds NeMo RL's flag, and names the episode."""
     assert through[0] == direct[0]
     assert {key: through[1][key] for key in direct[1]} == direct[1]
+    assert through[1].keys() - direct[1].keys() <= {"instance_config", "agent_ref", "broker_episode", "broker_version"}
     assert through[1]["instance_config"] == {"mask_sample": False}
 
 

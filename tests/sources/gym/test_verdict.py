@@ -51,3 +51,13 @@ def test_a_judge_that_gave_no_verdict_stays_unmasked_if_the_server_said_so():
 )
 def test_a_reply_with_no_usable_reward_is_masked(reply):
     assert read_verdict(b"{}", reply).failure.kind == Kind.SCORING_FAILED
+
+
+def test_a_failure_class_masks_unless_the_row_brought_it():
+    assert verdict_of(reward=0, _ng_failure_class="reference_missing").failure.kind == "reference_missing"
+    once_a_result = REQUEST | {"_ng_failure_class": "judge_failed"}
+    assert read_verdict(orjson.dumps(once_a_result), orjson.dumps(once_a_result | {"reward": 1})).failure is None
+
+
+def test_fields_that_the_server_left_out_are_named():
+    assert read_verdict(orjson.dumps(REQUEST), b'{"reward": 1, "response": {}}').omitted == ("answer",)
