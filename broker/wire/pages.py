@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
 from broker.episodes import MAX_BODY_BYTES, MIB, Catalog, Task
+from broker.first_observation import lists_tasks_without_prompts
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 
@@ -66,7 +67,8 @@ async def encode_whole(catalog: Catalog, into: pb.Catalog) -> bool:
 async def digest_of(catalog: Catalog) -> str:
     """The SHA-256 of the catalog as one message, whose bytes are those of its tasks and then those of the rest."""
     digest = hashlib.sha256()
-    async for page in pages_of(catalog.tasks):
+    known = () if lists_tasks_without_prompts(catalog) else catalog.tasks  # a worker of the first release lists none
+    async for page in pages_of(known):
         for task in page:
             task.lane = ""  # workers agree on their tasks, whichever lane each can play them in
             task.digest = ""  # a worker of the first release has none, and must agree with one that has

@@ -6,6 +6,7 @@ import json
 
 import pytest
 from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from broker.episodes import Kind
 from tests.stack import Rollout, assert_masked, until_usage
@@ -58,11 +59,8 @@ def replicas(judge_port):
 
 @pytest.fixture(autouse=True)
 async def judging(judge_port):
-    runner = web.ServerRunner(web.Server(judge))
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", judge_port).start()
-    yield
-    await runner.cleanup()
+    async with RawTestServer(judge, port=judge_port):
+        yield
 
 
 def score_of(group, sibling):
@@ -109,3 +107,19 @@ async def test_a_verify_without_a_seed_ends_when_its_caller_goes(stack, session,
     alone.cancel()
     usage = await until_usage(broker, held_slots=0)
     assert [(each["kind"], each["count"]) for each in usage["masked"]] == [(Kind.CLOSED, 1)]
+
+
+async def test_a_server_that_does_not_say_that_it_waits_still_gets_its_whole_group(stack, session):
+    group = asyncio.Barrier(GROUP)
+
+    async def handle(request):
+        if request.path == "/verify":
+            await group.wait()
+        return web.json_response({"reward": 1})
+
+    async with RawTestServer(handle) as server:
+        source = f"gym+http://{server.host}:{server.port}"
+        broker = await stack.broker(f"--capacity={SLOTS}", "--call-timeout=40", source=source)
+        verdicts = await interleaved(session, await stack.facade(broker), "unsaid", 1)
+    assert list(verdicts.values()) == [(1, False)] * GROUP
+    assert "raise --capacity" in broker.output
