@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install test quick lint stubs reference demo nemo-rl bench chaos constraints
+.PHONY: install test quick lint stubs reference demo nemo-rl bench chaos gym-sweep constraints
 
 install: $(INSTALLED)
 
@@ -41,6 +41,10 @@ bench: install
 chaos: install
 	scripts/iproute2.sh
 	GRPC_VERBOSITY=NONE $(BIN)/python -m tests.chaos
+
+gym-sweep: install
+	scripts/iproute2.sh
+	$(BIN)/python -m tests.gym_sweep
 
 constraints: install
 	$(BIN)/uv pip compile --quiet --no-header --no-annotate --all-extras --group dev pyproject.toml -o constraints.txt

@@ -7,8 +7,9 @@ import argparse
 import subprocess
 import sys
 
+from tests.chaos.network import ISOLATED
 from tests.gym_sweep import shipped
-from tests.gym_sweep.isolation import ISOLATED, environment
+from tests.gym_sweep.isolation import environment
 from tests.upstreams import ROOT
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import itertools
 import json
 from typing import NamedTuple
 
@@ -11,7 +12,9 @@ from nemo_gym.openai_utils import NeMoGymResponseCreateParamsNonStreaming as Par
 from tests.gym_sweep.scripts import PARAMS, message
 from tests.stack import gym_session
 
-ANSWER_SECONDS = 45
+ANSWER_SECONDS = 60
+
+_FAILED_BEHIND_A_TOOL = '"Hit an exception in '
 
 
 class Manner(NamedTuple):
@@ -56,11 +59,23 @@ class Rollout:
         self._manner = manner
         self._cookies = {}
         self._mcp = None
+        self._has_tool_outputs = False
         self.row = row
         self.calls = []
         self.verifies = []
         self.failure = ""
         """Why Gym's agent would have raised."""
+
+    @property
+    def cause_to_mask(self):
+        """What it met that we mask on purpose, and that a server scores when it is played directly."""
+        if len(self.verifies) > 1:
+            return "a second verify in one session"
+        if self._has_tool_outputs and not self._manner.seeds:
+            return "tool outputs in a verify with no seed, which look like a lost cookie"
+        if any(call["output"].startswith(_FAILED_BEHIND_A_TOOL) for call in self.calls):
+            return "a failure behind a tool"
+        return ""
 
     async def play(self, script):
         if self._manner.seeds:
@@ -70,6 +85,7 @@ class Rollout:
                 return self
             self._mcp = (orjson.loads(seeded) or {}).get("mcp")
         output = await self._act(script.response["output"])
+        self._has_tool_outputs = any(item.get("type") == "function_call_output" for item in output)
         added = {name: script.recording.get(name) for name in self._manner.adds}
         await self._verify(added | {"response": script.response | {"output": output}})
         for turn in range(1, self._manner.turns):
@@ -126,13 +142,13 @@ class Rollout:
         return status, text
 
 
-async def play(url, scripts, manners, group_size):
-    """Each script in each manner. A group's rollouts play together, and everything else in turn."""
+async def play(url, groups, manners):
+    """Each group of scripts in each manner, in turn."""
     rollouts = []
     async with gym_session() as session:
-        for task, (manner, script) in enumerate((manner, script) for manner in manners for script in scripts):
+        for task, (manner, scripts) in enumerate(itertools.product(manners, groups)):
             group = []
-            for sibling in range(group_size):
+            for sibling, script in enumerate(scripts):
                 row = _as_sent(script.row) | {"_ng_task_index": task, "_ng_rollout_index": sibling}
                 group.append(Rollout(session, url, manner, row).play(script))
             rollouts += await asyncio.gather(*group)
@@ -152,7 +168,7 @@ def _as_sent(row):
 
 
 async def _aggregate(session, url, rollouts):
-    results = [_collected(each) for each in rollouts if not each.failure]
+    results = [_collected(each) for each in rollouts if not (each.failure or each.cause_to_mask)]
     results = [result for result in results if not result.get("_ng_failure_class")]  # those go to a file of failures
     if not results:
         return {}

@@ -1,7 +1,7 @@
 """Where two plays of the same scripts differ.
 
-Two things are meant to differ. A rollout that fails directly, and would make Gym's agent raise, is masked through us.
-And our verify reply has fields that the server's lacks: the facade's own, and those of the request that it echoes.
+Two things are meant to differ. A rollout that fails directly, or that has a `cause_to_mask`, must be masked through us.
+And our verify reply may add the facade's own fields, and those of the request that Gym's collector restores anyway.
 """
 
 from typing import NamedTuple
@@ -16,6 +16,7 @@ _FACADES_FIELDS = {
     "_ng_failure_class",
     "_ng_failure_message",
 }
+_RESTORED_FIELDS = {"responses_create_params", "response", "agent_ref", "_ng_task_index", "_ng_rollout_index"}
 _METRICS = ("key_metrics", "agent_metrics", "failed")
 _ABSENT = "(absent)"
 
@@ -50,28 +51,23 @@ def is_masked(verify):
 
 
 def _between_rollouts(place, direct, other):
-    if direct.failure:
+    if cause := direct.failure or direct.cause_to_mask:
         if not (other.failure or is_masked(other.verifies[-1])):
-            yield Difference((*place, "mask_sample"), direct.failure, f"scored {other.verifies[-1]['reward']}")
-        if direct.calls:
-            yield from _between((*place, "calls"), direct.calls, other.calls)
-        return
-    if other.failure:
+            yield Difference((*place, "mask_sample"), cause, f"scored {other.verifies[-1]['reward']}")
+    elif other.failure:
         yield Difference((*place, "failure"), "", other.failure)
-        return
-    yield from _between((*place, "calls"), direct.calls, other.calls)
-    if len(direct.verifies) != len(other.verifies):
-        yield Difference((*place, "verifies"), len(direct.verifies), len(other.verifies))
-    for turn, (theirs, ours) in enumerate(zip(direct.verifies, other.verifies, strict=False)):
-        yield from _between_verifies((*place, "verify", turn), direct.row, theirs, ours)
+    else:
+        yield from _between_verifies((*place, "verify"), direct.verifies[-1], other.verifies[-1])
+    if direct.calls and not direct.cause_to_mask:  # a seed that fails directly is followed by no call
+        yield from _between((*place, "calls"), direct.calls, other.calls)
 
 
-def _between_verifies(place, row, direct, other):
+def _between_verifies(place, direct, other):
     if is_masked(direct) != is_masked(other):
         yield Difference((*place, "mask_sample"), is_masked(direct), other.get("failure_reason") or is_masked(other))
         return
-    allowed = _FACADES_FIELDS | row.keys() | {"response"}
-    other = {name: value for name, value in other.items() if name in direct or name not in allowed}
+    may_be_added = _FACADES_FIELDS | _RESTORED_FIELDS
+    other = {name: value for name, value in other.items() if name in direct or name not in may_be_added}
     yield from _between(place, _without_flag(direct), _without_flag(other))
 
 

@@ -30,7 +30,8 @@ async def sweep_all(names, home):
     for shipped in map(Shipped, names):
         if shipped.uses_ray and not ray_address:
             _ray, ray_address = await start_ray(home)
-        outcomes.append(await sweep(shipped, ray_address))
+        with isolation.writable(shipped.folder):
+            outcomes.append(await sweep(shipped, ray_address))
         print(outcomes[-1], flush=True)
     return outcomes
 

@@ -1,13 +1,12 @@
 """Gym's servers dial outside hosts, install packages and write beside their code. Here none of that leaves the run."""
 
+import contextlib
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
-
-from tests.chaos.network import ISOLATED
-
-__all__ = ["ISOLATED", "environment", "prepare"]
 
 _INHERITED = ("PATH", "PYTHONPATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH")
 _OFFLINE = {
@@ -42,3 +41,15 @@ def prepare(home):
     os.environ["HF_DATASETS_CACHE"] = str(home / "huggingface")
     # Without a cluster's config in its home, a Ray head asks each cloud's metadata service.
     (Path.home() / "ray_bootstrap_config.yaml").write_text("{}")
+
+
+@contextlib.contextmanager
+def writable(folder):
+    """Puts a copy in the place of an installed folder."""
+    with tempfile.TemporaryDirectory() as copy:
+        shutil.copytree(folder, copy, dirs_exist_ok=True)
+        subprocess.run(["mount", "--bind", copy, folder], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run(["umount", "--lazy", folder], check=True)

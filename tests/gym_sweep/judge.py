@@ -7,6 +7,7 @@ import zlib
 from aiohttp import web
 
 from tests.gym_sweep.scripts import BREAKS_THE_JUDGE, message, response_of
+from tests.gym_sweep.stand_ins import verdict
 from tests.upstreams import free_port
 
 _APPROVING_SETTINGS = ("judge_equal_label", "yes_label", "correct_label", "safe_label")
@@ -21,7 +22,9 @@ async def judging(shipped):
         body = await request.read()
         if BREAKS_THE_JUDGE.encode() in body:
             return web.json_response({"error": {"message": "the judge failed"}}, status=400)
-        text = approval or _scores(body)
+        if request.path == "/evaluate":  # CritPt's grading service
+            return web.json_response({"accuracy": 0.5})
+        text = verdict(shipped.name, body) or approval or _scores(body)
         return web.json_response(_completion(text) if "chat" in request.path else response_of([message(text)]))
 
     app = web.Application(client_max_size=0)

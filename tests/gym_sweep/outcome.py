@@ -34,7 +34,9 @@ class Outcome:
 def summary(outcomes):
     kinds = Counter(_titled(each.kind, each.cause) for each in outcomes)
     lines = [f"{count:>4} {title}" for title, count in sorted(kinds.items())]
-    counts = sum((each.counts for each in outcomes), Counter())
+    counts = Counter()
+    for each in outcomes:
+        counts.update(each.counts)
     return "\n".join([f"{len(outcomes):>4} servers", *lines, f"Compared: {_listed(counts) or 'nothing'}"])
 
 

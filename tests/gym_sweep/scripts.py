@@ -17,18 +17,24 @@ class Script(NamedTuple):
     """The recorded result, if any. It holds what a server's own agent adds to the verify."""
 
 
-def scripts_for(shipped):
-    """One for each example row. Then the first row again: with a model's mistakes, and with a judge that fails."""
-    rows = shipped.examples("example.jsonl")
+def groups_for(shipped):
+    """The scripts, in groups that must be played at the same time.
+
+    Each row has a made-up script, and its recording if there is one. The first row is also played with a model's
+    mistakes, and with a judge that fails.
+    """
     recordings = [each for each in shipped.examples("example_rollouts.jsonl") if each.get("response")]
-    scripts = [_script(row, _recording_of(row, index, recordings)) for index, row in enumerate(rows)]
-    if scripts:
-        first = scripts[0]
-        scripts.append(first._replace(response=response_of([*_mistakes(first.row), message(_answer(first.row))])))
-        if shipped.models:
-            failing = message(f"{BREAKS_THE_JUDGE} \\boxed{{{BREAKS_THE_JUDGE}}}")
-            scripts.append(first._replace(response=response_of([failing])))
-    return scripts
+    rows = shipped.examples("example.jsonl")
+    made_up = [_made_up(row, _recording_of(row, index, recordings)) for index, row in enumerate(rows)]
+    if "fire_after" in shipped.settings:  # it grades one batch of different problems
+        return [made_up]
+    scripts = made_up + [each._replace(response=_recorded_response(each)) for each in made_up if each.recording]
+    first = made_up[0]
+    scripts.append(first._replace(response=response_of([*_mistakes(first.row), message(_answer(first.row))])))
+    if shipped.models:
+        scripts.append(first._replace(response=response_of([message(f"\\boxed{{{BREAKS_THE_JUDGE}}}")])))
+    siblings = shipped.settings.get("num_rollouts_per_prompt", 1)
+    return [[script, *(_varied(script, sibling) for sibling in range(1, siblings))] for script in scripts]
 
 
 def message(text):
@@ -41,18 +47,31 @@ def response_of(output):
     return fields | {"parallel_tool_calls": False, "tool_choice": "auto", "tools": []}
 
 
-def _script(row, recording):
-    # Gym makes the prompt of some rows from a template.
-    prompt = recording.get(PARAMS) or {"input": [{"role": "user", "content": row.get("question") or "Go on."}]}
-    row = row | {PARAMS: prompt | row.get(PARAMS, {})} if not _prompt(row) else row
-    calls = [_call(tool["name"], _arguments(tool)) for tool in _tools(row)]
-    return Script(row, recording.get("response") or response_of([*calls, message(_answer(row))]), recording)
+def _made_up(row, recording):
+    if not _prompt(row):  # Gym makes it from a template
+        params = recording.get(PARAMS) or {"input": row.get("question") or "Go on."}
+        row = row | {PARAMS: params}
+    calls = _expected_calls(row) or [_call(tool["name"], _arguments(tool)) for tool in _tools(row)]
+    return Script(row, response_of([*calls, message(_answer(row))]), recording)
+
+
+def _recorded_response(script):
+    """Some recordings lack fields that Gym now requires."""
+    response = script.recording["response"]
+    usage = response.get("usage") or {}
+    return response_of([]) | response | {"usage": usage if "input_tokens_details" in usage else None}
+
+
+def _varied(script, sibling):
+    output = [*script.response["output"], message(f"This is try {sibling}.")]
+    return script._replace(response=script.response | {"output": output})
 
 
 def _recording_of(row, index, recordings):
-    if _prompt(row):
-        return next((each for each in recordings if _prompt(each) == _prompt(row)), {})
-    return next((each for each in recordings if each.get("_ng_task_index") == index), {})
+    """The one with the row's prompt. Where the prompt has been changed since, the one in the row's place."""
+    same_prompt = [each for each in recordings if _prompt(row) and _prompt(each)[-1:] == _prompt(row)[-1:]]
+    same_place = [each for place, each in enumerate(recordings) if each.get("_ng_task_index", place) == index]
+    return next(iter([each for each in same_prompt if each in same_place] + same_prompt + same_place), {})
 
 
 def _prompt(row):
@@ -73,6 +92,13 @@ def _arguments(tool):
     return {
         name: (schema.get("enum") or [_SAMPLES.get(str(schema.get("type")))])[0] for name, schema in properties.items()
     }
+
+
+def _expected_calls(row):
+    """Those that the row's answer key lists."""
+    listed = row["ground_truth"] if isinstance(row.get("ground_truth"), list) else [row.get("expected_action")]
+    calls = [each for each in listed if isinstance(each, dict) and isinstance(each.get("arguments"), str)]
+    return [_call(each["name"], json.loads(each["arguments"])) for each in calls]
 
 
 def _mistakes(row):

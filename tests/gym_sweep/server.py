@@ -16,7 +16,7 @@ from pathlib import Path
 from tests.stack import until
 from tests.upstreams import free_port
 
-START_SECONDS = 90
+START_SECONDS = 60
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["nemo_gym.base_resources_server", "nemo_gym.base_responses_api_model", __name__])
@@ -72,7 +72,5 @@ def _listens(port):
 def _last_words(process, output):
     if process.is_alive():
         return f"not ready after {START_SECONDS} s"
-    if process.exitcode == 0:
-        return "its entrypoint is a library, and serves nothing"
     errors = _ERROR_LINE.findall(output) or [output[-200:]]
     return " ".join(errors[-1].split())

@@ -8,13 +8,14 @@ from pathlib import Path
 from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationKeyError
 
+from tests.gym_sweep import stand_ins
+
 SERVERS = Path(importlib.util.find_spec("nemo_gym").origin).parent.parent / "resources_servers"
 _PLAIN_ENVIRONMENT_SERVERS = {"legacy_agent", "single_agent_turn"}
-_RETRY_WAITS = ("judge_retry_backoff_seconds", "judge_retry_base_delay", "genrm_parse_retry_sleep_s")
 
 
 def names():
-    return sorted(configs.parent.name for configs in SERVERS.glob("*/configs"))
+    return sorted(app.parent.name for app in SERVERS.glob("*/app.py"))
 
 
 class Shipped:
@@ -38,8 +39,9 @@ class Shipped:
         fronts = {kind for _, kind, _ in _blocks(self._config, "environment_servers")}
         if special := fronts - _PLAIN_ENVIRONMENT_SERVERS:
             return sorted(special)
-        blocks = [each for config in self._configs for each in _blocks(config, "responses_api_agents")]
-        return sorted({kind for _, kind, _ in blocks})
+        elsewhere = [f"benchmarks/{self.name}/config.yaml", f"responses_api_agents/{self.name}_agent/configs/*.yaml"]
+        paths = [path for pattern in elsewhere for path in SERVERS.parent.glob(pattern)]
+        return _agents_in(self._configs) or _agents_in(map(_load, paths))
 
     @property
     def models(self):
@@ -56,17 +58,17 @@ class Shipped:
         return [json.loads(line) for line in lines if line.startswith("{")]  # some recordings are only placeholders
 
     def global_config(self, port, model_port, ray_address):
-        """What `gym env start` would hand it, but for one worker, scripted models and no wait before a retry."""
+        """What `gym env start` would hand the server, with every model at `model_port`."""
+        model_url = f"http://127.0.0.1:{model_port}"
         model = {"entrypoint": "app.py", "host": "127.0.0.1", "port": model_port}
         config = self._config | {
-            "policy_base_url": f"http://127.0.0.1:{model_port}/v1",
+            "policy_base_url": f"{model_url}/v1",
             "head_server": {"host": "127.0.0.1", "port": model_port},
             "ray_head_node_address": ray_address,
             "dry_run": False,
         }
         settings = _resolved(config, self.instance)["resources_servers"][self.name]
-        settings |= {"host": "127.0.0.1", "port": port, "num_workers": None}
-        settings |= {name: 0 for name in _RETRY_WAITS if name in self.entrypoint.read_text()}
+        settings |= {"host": "127.0.0.1", "port": port} | stand_ins.settings(self, model_url)
         config[self.instance] = {"resources_servers": {self.name: settings}}
         return config | {name: {"responses_api_models": {"scripted": model}} for name in _models_in(settings)}
 
@@ -83,6 +85,12 @@ def _blocks(config, group):
         if isinstance(groups, dict):
             for kind, block in (groups.get(group) or {}).items():
                 yield instance, kind, block or {}
+
+
+def _agents_in(configs):
+    """Leaves out a check of a dataset's golden patches, whose score owes nothing to its agent or the model."""
+    blocks = [each for config in configs for each in _blocks(config, "responses_api_agents")]
+    return sorted({kind for _, kind, block in blocks if "golden_patch" not in str(block.get("resources_server"))})
 
 
 def _resolved(config, instance):

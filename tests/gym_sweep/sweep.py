@@ -13,19 +13,19 @@ from tests.gym_sweep import agent
 from tests.gym_sweep.comparison import differences, is_masked, not_by_chance
 from tests.gym_sweep.judge import judging
 from tests.gym_sweep.outcome import DIFFERS, EQUAL, NOT_STARTED, REFUSED, UNSCORED, Outcome
-from tests.gym_sweep.scripts import scripts_for
+from tests.gym_sweep.scripts import groups_for
 from tests.gym_sweep.server import DoesNotStart, running
 from tests.stack import Stack
-from tests.upstreams import free_port
 
-SLOTS = 8
+SLOTS = 4
+"""Fewer than any group has rollouts."""
 FURTHER_DIRECT_PLAYS = 2
 
 _START_CAUSES = {
     r"No module named|ImportError": "a package is missing",
-    r"is a library": "it is not a server",
+    r"no answer|not ready": "it waits for something that is not here",
     r"(?i)api.?key|token|placeholder|must be set|validation error": "it needs a key or a setting",
-    r"(?i)download|connect|resolve|offline|clone|install|URLError|Read-only": "it downloads or installs",
+    r"(?i)download|connect|resolve|offline|clone|install|URLError": "it downloads or installs",
     r"(?i)FileNotFound|not found|no such file": "it needs data or a program that Gym does not ship",
 }
 
@@ -55,7 +55,9 @@ class _Sweep:
             try:
                 direct = await self._play(url)
             except TimeoutError:
-                return Outcome(self._shipped.name, NOT_STARTED, "it listens, but gives no answer offline")
+                raise DoesNotStart(f"it listens, but gave no answer in {agent.ANSWER_SECONDS} s") from None
+        if all(each.failure.startswith("/seed_session") for each in direct.rollouts):
+            raise DoesNotStart(direct.rollouts[0].failure)
         try:
             async with self._server() as url:
                 ours = await self._play_through_us(url)
@@ -76,17 +78,14 @@ class _Sweep:
         return self._differs(f"the broker serves it, though {refusal}")
 
     async def _play_through_us(self, url):
-        address = f"127.0.0.1:{free_port()}"
         mcp = ["--mcp"] if any(manner.calls == "mcp" for manner in self._manners) else []
         with _stack() as stack:
-            serve = ["serve", f"gym+{url}", f"--listen={address}", f"--capacity={SLOTS}", "--workers=1"]
-            await stack.start("episode-broker", *serve).listening()
-            facade = await stack.facade(address, *mcp)
+            broker = await stack.broker(f"--capacity={SLOTS}", "--workers=1", source=f"gym+{url}")
+            facade = await stack.facade(broker, *mcp)
             return await self._play(facade.url)
 
     async def _play(self, url):
-        group_size = self._shipped.settings.get("num_rollouts_per_prompt", 1)
-        return await agent.play(url, scripts_for(self._shipped), self._manners, group_size)
+        return await agent.play(url, groups_for(self._shipped), self._manners)
 
     async def _compared(self, direct, ours):
         found = unexplained = differences(direct, ours)
@@ -101,12 +100,10 @@ class _Sweep:
             first = direct.rollouts[0]
             reason = first.failure or first.verifies[-1].get("failure_reason")
             return Outcome(self._shipped.name, UNSCORED, "it scores nothing offline", [reason], counts)
-        by_chance = sorted({str(each.place[-1]) for each in found})
-        details = [f"varies between direct plays too: {', '.join(by_chance)[:200]}"] if found else []
-        return Outcome(self._shipped.name, EQUAL, "", details, counts)
+        return Outcome(self._shipped.name, EQUAL, "", list(_remarks(direct, found)), counts)
 
     def _counts(self, played):
-        results = [each.verifies[-1] for each in played.rollouts if not each.failure]
+        results = [each.verifies[-1] for each in played.rollouts if not (each.failure or each.cause_to_mask)]
         rewards = [result["reward"] for result in results if not is_masked(result)]
         return Counter(
             {
@@ -121,6 +118,18 @@ class _Sweep:
 
     def _differs(self, *details):
         return Outcome(self._shipped.name, DIFFERS, "", list(details))
+
+
+def _remarks(direct, by_chance):
+    """Whatever an equal server was not held to."""
+    if places := sorted({str(each.place[-1]).rpartition("/")[2] for each in by_chance}):
+        yield f"varies between direct plays too: {', '.join(places)}"
+    for cause, count in Counter(each.cause_to_mask for each in direct.rollouts if each.cause_to_mask).items():
+        yield f"{count} masked on purpose: {cause}"
+    if failures := [each.failure for each in direct.rollouts if each.failure]:
+        yield f"{len(failures)} failed directly, and not scored through us: {failures[0][:120]}"
+    if direct.metrics.get("failed"):
+        yield "/aggregate_metrics fails both ways"
 
 
 @contextlib.contextmanager
