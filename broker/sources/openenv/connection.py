@@ -65,6 +65,8 @@ class OpenEnvConnection:
         except InvalidStatus as error:
             status = error.response.status_code
             reason = f"{upstream.name}/ws answered HTTP {status}."
+            if status in (403, 404):
+                reason += " An environment that is served over plain HTTP alone has no sessions, and cannot be played."
             if status in (429, 503):
                 raise SourceFull(reason) from error
             raise EpisodeFailed(Kind.LOST if status >= 500 else Kind.DEPLOY_FAILED, reason) from error
