@@ -6,13 +6,14 @@ environment's end the episode with a `Failure`, and a verdict with a failure is 
 
 import bisect
 import re
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from operator import attrgetter
 from typing import Any, Self
 
-from broker.values import as_name, as_whole_number, name_key, same_name
+from broker.values import as_name, as_whole_number, name_key, same_name, valid
 
 DEFAULT_ADDRESS = "127.0.0.1:7400"
 DEFAULT_JOB = "default"
@@ -238,11 +239,15 @@ class Verdict:
     omitted: tuple[str, ...] = ()
     """Set only by the Gym source: fields of the verify request that its server left out of the reply."""
     reply_hash: int | None = field(default=None, repr=False, compare=False)
-    """Set by the broker: which last reply of the model's was scored."""
+    """Set by the broker: `hash_of_reply` of the model's last reply, as it was scored."""
 
     @classmethod
     def masked(cls, kind: str, reason: str) -> Self:
         return cls(failure=Failure(kind, reason))
+
+
+def hash_of_reply(reply: str) -> int:
+    return zlib.crc32(valid(reply).encode())
 
 
 def choose_bundle(name: str, served: Collection[str]) -> str:

@@ -17,8 +17,18 @@ from starlette.responses import Response
 from broker.client import Client
 from broker.client.client import new_episode_id
 from broker.client.episode import CLOSED
-from broker.episodes import GYM_ROUTES, NO_COOKIE, UNPLAYED, EpisodeFailed, Failure, Kind, Output, Task, Verdict
-from broker.wire import codec
+from broker.episodes import (
+    GYM_ROUTES,
+    NO_COOKIE,
+    UNPLAYED,
+    EpisodeFailed,
+    Failure,
+    Kind,
+    Output,
+    Task,
+    Verdict,
+    hash_of_reply,
+)
 from gym_facade import marks, rows
 from gym_facade.aggregate import aggregate
 from gym_facade.attempts import read_attempt
@@ -131,7 +141,7 @@ class Routes:
         echo = Echo(body, typed=cookie.typed)
         verdict = await self._verdict_without_scoring(body, cookie, spoiled)
         if verdict is None:
-            reply_hash = codec.reply_hash(rows.last_reply(body.fields["response"]))
+            reply_hash = hash_of_reply(rows.last_reply(body.fields["response"]))
             scoring = self._score(body, cookie, post.head.resends)
             del body  # several times the size of the request, and scoring may take long
             verdict = await scoring

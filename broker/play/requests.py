@@ -6,7 +6,7 @@ A request copies what it needs out of its frame, which would pin a whole batch i
 from dataclasses import dataclass
 from typing import Self
 
-from broker.episodes import Failure, Kind, Output
+from broker.episodes import Failure, Kind, Output, hash_of_reply
 from broker.play.tools import Names, shown_in
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
@@ -59,7 +59,7 @@ class Verify(Request):
         if self.seen is not None:
             verdict.seen = self.seen
         if self.calls is not None:
-            verdict.reply_hash = codec.reply_hash(self.reply)
+            verdict.reply_hash = hash_of_reply(self.reply)
 
     @classmethod
     def for_close(cls, close: "Close") -> Self:

@@ -187,9 +187,5 @@ def call_hash(tool: str, arguments: bytes) -> int:
     return zlib.crc32(arguments, zlib.crc32(tool.encode()))
 
 
-def reply_hash(reply: str) -> int:
-    return zlib.crc32(valid(reply).encode())
-
-
 def encode_names(names: Iterable[str] | None) -> pb.ToolNames | None:
     return None if names is None else pb.ToolNames(names=map(valid, names))
