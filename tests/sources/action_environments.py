@@ -182,6 +182,10 @@ class Loose(Action):
     total: int = 0
 
 
+class CallLike(CallToolAction):
+    total: int
+
+
 class Undescribed(Sum):
     pencil: random.Random | None = None
 
@@ -276,6 +280,7 @@ SERVED = [
     ("/prompted", Prompted, Sum, Question),
     ("/unmade", Unmade, Sum, Question),
     ("/loose", Quiz, Loose, Question),
+    ("/call-like", Constant, CallLike, Question),
     ("/undescribed", Quiz, Undescribed, Question),
     ("/faulty", Faulty, Fussy, Placed),
     ("/tool-quiz", ToolQuiz, CallToolAction, CallToolObservation),

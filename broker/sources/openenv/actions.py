@@ -10,8 +10,11 @@ from broker.episodes import Tool
 
 STEP = "step"
 """OpenEnv lets no MCP tool have this name."""
+LIST_TOOLS = "list_tools"
 
 _DESCRIPTION = "Takes one action in the environment, and returns the next observation."
+_CALL_FIELDS = {"type", "tool_name", "arguments"}
+_STOCK_CLASSES = {"Action": set(), "ListToolsAction": {"type"}, "CallToolAction": _CALL_FIELDS}
 _DEFINITIONS = "#/$defs/"
 _BASE_METADATA = "Additional metadata for the action"
 _DATA_KEYWORDS = ("const", "default", "enum", "examples")
@@ -25,6 +28,7 @@ class Actions:
         whole = _self_contained(schema)
         variants = whole.get("oneOf") or whole.get("anyOf") or [whole]
         self.are_mcp = any(map(_is_mcp, variants))
+        self.can_list_tools = any(map(_can_list_tools, variants))
         self.metadata_is_checked = all(map(_checks_metadata, variants))
         """Whether an action is sure to be refused if its `metadata` is a number."""
         self.fields = {name for variant in variants for name in variant.get("properties", ())}
@@ -35,10 +39,18 @@ class Actions:
 
 
 def _is_mcp(variant: Schema) -> bool:
-    """A tool call, or one of the two classes in whose place the server reads MCP's actions by itself."""
-    fields = variant.get("properties", {}).keys() - {"metadata"}
-    is_stock = (variant.get("title"), fields) in (("Action", set()), ("ListToolsAction", {"type"}))
-    return is_stock or fields >= {"type", "tool_name", "arguments"}
+    return _is_stock(variant) or variant.get("properties", {}).keys() >= _CALL_FIELDS
+
+
+def _is_stock(variant: Schema) -> bool:
+    """In the place of such a class, the server reads both of MCP's actions by itself."""
+    fields = set(variant.get("properties", ())) - {"metadata"}
+    return _STOCK_CLASSES.get(variant.get("title", "")) == fields
+
+
+def _can_list_tools(variant: Schema) -> bool:
+    kind = variant.get("properties", {}).get("type", {})
+    return _is_stock(variant) or LIST_TOOLS in kind.get("enum", [kind.get("const", LIST_TOOLS)])
 
 
 def _checks_metadata(variant: Schema) -> bool:

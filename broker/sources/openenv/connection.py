@@ -13,6 +13,7 @@ from websockets.frames import CloseCode
 
 from broker import exact_json
 from broker.episodes import MAX_ARGUMENT_BYTES, MAX_BODY_BYTES, MIB, EpisodeFailed, Kind, Tool
+from broker.sources.openenv.actions import LIST_TOOLS
 from broker.sources.openenv.observation import Observation
 from broker.sources.protocol import BadArguments, SourceFull
 from broker.sources.upstream import RELEASE_SECONDS, Upstream
@@ -96,7 +97,7 @@ class OpenEnvConnection:
         """Only for an environment whose actions are MCP's. The observation says why there are none."""
         if self.lists_by_step:
             try:
-                seen = await self.step({"type": "list_tools"})
+                seen = await self.step({"type": LIST_TOOLS})
                 return _tools_in(seen.fields), seen
             except ServerError as error:
                 if error.code != INVALID:

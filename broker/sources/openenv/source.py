@@ -61,7 +61,7 @@ class OpenEnvSource(Source):
                 played = BundleEpisode(connection, self._bundle_reward)
                 await played.reset(task)
                 return played
-            plain = self._plain_episode(connection)
+            plain = await self._plain_episode(connection)
             await plain.reset(opening)
             return plain
         except BaseException:
@@ -72,19 +72,20 @@ class OpenEnvSource(Source):
         await self._upstream.close()
 
     @property
-    def _own_actions(self) -> Actions | None:
-        return self._actions if self._actions and not self._actions.are_mcp else None
+    def _has_own_actions(self) -> bool:
+        return self._actions is not None and not self._actions.are_mcp
 
-    def _plain_episode(self, connection: OpenEnvConnection) -> PlainEpisode:
-        if self._own_actions:
-            return ActionEpisode(connection, self._own_actions, self._combine, self._watch)
-        return ToolEpisode(connection, self._actions, self._combine)
+    async def _plain_episode(self, connection: OpenEnvConnection) -> PlainEpisode:
+        actions = self._actions
+        if actions is None or (actions.are_mcp and await _may_have_tools(actions, connection)):
+            return ToolEpisode(connection, actions, self._combine)
+        return ActionEpisode(connection, actions, self._combine, self._watch)
 
     def _opening(self, task: Task) -> Opening:
         if task.row or not task.split:
             return Opening.of_row(task.row)
         # A listed prompt cannot hold the first observation, and actions show only the next.
-        return Opening({"split": task.split, "index": task.index}, offers_observe=bool(self._own_actions))
+        return Opening({"split": task.split, "index": task.index}, offers_observe=self._has_own_actions)
 
     async def _read_catalog(self) -> Catalog:
         splits = await self._list_tasks()
@@ -103,7 +104,7 @@ class OpenEnvSource(Source):
         else:
             catalog = Catalog([Task(split, index) for split, index, _ in listed], whole_rows=True)
         self._actions = await self._read_actions()
-        if not self._own_actions:
+        if not self._has_own_actions:
             await self._probe(catalog.tasks[0] if catalog.tasks else Task("", 0))
         return catalog
 
@@ -124,7 +125,8 @@ class OpenEnvSource(Source):
         except SourceFull:
             return
         try:
-            await self._plain_episode(connection).reset(self._opening(task))
+            episode = await self._plain_episode(connection)
+            await episode.reset(self._opening(task))
         except NoTools as failed:
             raise BrokerError(f"{self._upstream.name} cannot be played: {failed.failure.reason}") from failed
         except (SourceFull, EpisodeFailed) as error:  # a reset may need options that only a row has
@@ -162,6 +164,14 @@ class OpenEnvSource(Source):
             with contextlib.suppress(ValueError):
                 return exact_json.loads(reply.body)
         raise EpisodeFailed(Kind.DEPLOY_FAILED, f"{self._upstream.name}{path} answered {reply}.")
+
+
+async def _may_have_tools(actions: Actions, connection: OpenEnvConnection) -> bool:
+    """Actions that only look like tool calls, with no tools to be listed, are the environment's own."""
+    if actions.can_list_tools:
+        return True
+    tools, _ = await connection.list_tools_by_rpc()
+    return bool(tools)
 
 
 def _task(split: str, index: int, listed: dict[str, Any], id_field: str) -> Task:

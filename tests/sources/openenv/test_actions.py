@@ -101,6 +101,13 @@ async def test_an_action_class_that_would_accept_a_request_for_tools_is_never_se
     assert await outcome(episode) == 0
 
 
+async def test_actions_that_only_look_like_tool_calls_are_taken_by_step(start):
+    episode = await start("call-like")
+    assert [tool.name for tool in episode.tools] == ["step"]
+    await step(episode, {"tool_name": "add", "total": 5})
+    assert await outcome(episode) == 1
+
+
 @pytest.mark.parametrize("reward", ["sum", "last"])
 @pytest.mark.parametrize("path", ["quiz", "own-call"])
 async def test_a_model_that_does_nothing_scores_zero(start, path, reward):
