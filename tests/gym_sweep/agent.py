@@ -32,6 +32,7 @@ class Manner(NamedTuple):
 MANNERS = {
     "simple_agent": Manner(),
     "browsecomp_agent": Manner(),
+    "cvdp_agent": Manner(),
     "finance_agent": Manner(),
     "gdp_pdf_agent": Manner(),
     "labbench2_vlm_agent": Manner(),
@@ -96,7 +97,7 @@ class Rollout:
 
     async def _act(self, items):
         """Makes the model's calls. Gives its items, with this server's outputs in place of any recorded ones."""
-        if not self._manner.calls or (self._manner.calls == "mcp" and not self._mcp):
+        if not self._manner.calls:
             return items
         transcript = []
         for item in items:

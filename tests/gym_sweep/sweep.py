@@ -25,8 +25,8 @@ _START_CAUSES = {
     r"No module named|ImportError": "a package is missing",
     r"no answer|not ready": "it waits for something that is not here",
     r"(?i)api.?key|token|placeholder|must be set|validation error": "it needs a key or a setting",
-    r"(?i)download|connect|resolve|offline|clone|install|URLError": "it downloads or installs",
-    r"(?i)FileNotFound|not found|no such file": "it needs data or a program that Gym does not ship",
+    r"(?i)download|connect|resolve|offline|clone|install|URLError|failed to load": "it downloads or installs",
+    r"(?i)FileNotFound|LookupError|not found|no such file": "it needs data or a program that Gym does not ship",
 }
 
 
@@ -44,7 +44,7 @@ class _Sweep:
         self._shipped = shipped
         self._server = lambda: running(shipped, judge_port, ray_address)
         self._known_agents = [kind for kind in shipped.agents if kind in agent.MANNERS]
-        self._manners = sorted({agent.MANNERS[kind] for kind in self._known_agents}) or [agent.Manner()]
+        self._manners = sorted({_manner(kind, shipped) for kind in self._known_agents}) or [agent.Manner()]
 
     async def outcome(self):
         async with self._server() as url:
@@ -118,6 +118,13 @@ class _Sweep:
 
     def _differs(self, *details):
         return Outcome(self._shipped.name, DIFFERS, "", list(details))
+
+
+def _manner(kind, shipped):
+    manner = agent.MANNERS[kind]
+    if manner.calls == "mcp" and not shipped.settings.get("expose_tools_over_mcp"):
+        return manner._replace(calls="")
+    return manner
 
 
 def _remarks(direct, by_chance):
