@@ -166,7 +166,10 @@ class Catalog:
     tasks: Sequence[Task] = ()
     """Every task of every split. No two of a split have the same index."""
     whole_rows: bool = False
-    """The source lists no tasks: each row is its own task, and rows and verify requests reach it whole."""
+    """Each row is its own task, and rows and verify requests reach the source whole.
+
+    It lists no tasks, unless it is an OpenEnv server with some that have no prompts, for an export to write rows of.
+    """
     any_tool: bool = False
     """Episodes cannot list their tools, so every call reaches them and rows are not checked against them."""
     heavy: bool = False

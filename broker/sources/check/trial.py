@@ -18,6 +18,8 @@ from broker.sources.protocol import Source, SourceFull
 
 T = TypeVar("T")
 
+_IN_GROUPS = "the source scores only whole groups, so one play would wait for ever. Serve it, and play a group."
+
 
 @dataclass
 class Playthrough:
@@ -99,6 +101,7 @@ async def trial(
         run.report.catalog = catalog
         try:
             run.refuse(catalog_problem(catalog))
+            run.refuse(_IN_GROUPS if catalog.in_groups else "")
             if is_openenv and catalog.whole_rows:
                 task = script.observed_task(catalog, split, index, row)
             else:

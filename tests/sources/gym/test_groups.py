@@ -99,6 +99,11 @@ async def test_interleaved_groups_get_their_direct_rewards_on_fewer_slots_than_o
     assert "has been scoring" not in broker.output, "the server's own word was not taken"
 
 
+async def test_a_check_says_that_it_cannot_play_a_group(stack, replicas):
+    status, said = await stack.run("episode-broker", "check", f"gym+{replicas[0].url}")
+    assert (status, "scores only whole groups" in said) == (1, True)
+
+
 async def test_a_verify_without_a_seed_ends_when_its_caller_goes(stack, session, replicas):
     broker = await stack.broker(source=f"gym+{replicas[0].url}")
     facade = await stack.facade(broker)
