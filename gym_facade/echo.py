@@ -70,7 +70,7 @@ class Echo:
             added.setdefault("_ng_failure_message", added["failure_reason"])
         self._add_scores(added, {**dict.fromkeys(absent_scores), **verdict.scores})
         # Gym makes a metric of every number in a reply, so what its server left out must stay out.
-        omitted = {name for name in verdict.omitted if name not in _ALWAYS_ECHOED and not name.startswith("_")}
+        omitted = {name for name in verdict.omitted if name not in _ALWAYS_ECHOED and not name.startswith("_ng_")}
         if not omitted and self._names.isdisjoint(added):
             return b",".join((memoryview(self._json)[:-1], memoryview(dumps(added))[1:]))
         echoed = {name: value for name, value in exact_json.loads(self._json).items() if name not in omitted}

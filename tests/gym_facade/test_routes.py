@@ -269,7 +269,7 @@ def test_statistics_are_the_gym_servers_own_where_there_is_one(shared, answer, s
 def test_what_a_gym_server_left_out_of_its_reply_stays_out_except_what_trainers_need(shared):
     broker, http = shared
     http.cookies.clear()
-    request = VERIFY | STAMP | {"answer": 4}
+    request = VERIFY | STAMP | {"answer": 4, "_config": {}}
     broker.answers["verify"].append(Verdict(1, omitted=tuple(request)))
     reply = http.post("/verify", json=request).json()
     assert request.keys() & reply.keys() == {"responses_create_params", "response", *STAMP}
