@@ -80,7 +80,8 @@ def gym_data(name, file="example.jsonl"):
 def gym_server(name, *, models=None, **settings):
     """A resources server from Gym's wheel, launched with the variables that `gym env start` would give it.
 
-    `models` has the port of each model server that it calls, by name.
+    `models` has the port of each model server that it calls, by name. A server that uses Ray would start a head of its
+    own, which asks cloud metadata addresses, so leave those to `tests.gym_sweep`.
     """
     port = free_port()
     block = {"entrypoint": "app.py", "domain": "agent", "host": "127.0.0.1", "port": port, **settings}

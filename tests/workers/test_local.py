@@ -38,7 +38,11 @@ async def test_a_frozen_worker_gets_no_new_work_and_keeps_its_own_if_it_wakes_in
     await rollout.call("increment")
     frozen = int(stack.events("start")[0][3])
     os.kill(frozen, signal.SIGSTOP)
-    await until(lambda: workers(broker, "silent"))
+
+    async def is_noticed():  # on a busy machine, the other may fall silent for a moment too
+        return frozen in [worker["pid"] for worker in await workers(broker, "silent")]
+
+    await until(is_noticed)
     await asyncio.gather(*(Rollout(session, facade).count_to(1) for _ in range(6)))
     os.kill(frozen, signal.SIGCONT)
     assert (await rollout.verify())["reward"] == 1
