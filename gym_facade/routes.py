@@ -141,16 +141,16 @@ class Routes:
         echo = Echo(body, typed=cookie.typed)
         verdict = await self._verdict_without_scoring(body, cookie, spoiled)
         if verdict is None:
-            reply_hash = hash_of_reply(rows.last_reply(body.fields["response"]))
-            scoring = self._score(body, cookie, post.head.resends)
+            last_reply = rows.last_reply(body.fields["response"])
+            scoring = self._score(body, last_reply, cookie, post.head.resends)
             del body  # several times the size of the request, and scoring may take long
             verdict = await scoring
             if verdict.failure == UNPLAYED:
-                verdict = await self._score_unplayed(post, cookie)
+                verdict = await self._score_unplayed(post, last_reply, cookie)
             self._names.learn_from_verdict(verdict)
             if spoiled:
                 verdict = forfeited(verdict, scored_for_model=cookie.stage is Stage.FINISHED)
-            elif verdict.reply_hash not in (None, reply_hash):
+            elif verdict.reply_hash not in (None, hash_of_reply(last_reply)):
                 verdict = Verdict(failure=_ANOTHER_REPLY, version=verdict.version)
         return self._verdict_reply(verdict, echo, cookie.at_stage(Stage.FINISHED))
 
@@ -230,10 +230,10 @@ class Routes:
             return ending if ending.failure else Verdict(failure=CLOSED, version=ending.version)
         return None
 
-    def _score(self, body: Body, cookie: Cookie, resends: bool) -> Awaitable[Verdict]:
+    def _score(self, body: Body, last_reply: str, cookie: Cookie, resends: bool) -> Awaitable[Verdict]:
         transcript = body.fields["response"]
         return self._client.episode(cookie.episode).verify(
-            rows.last_reply(transcript),
+            last_reply,
             request=body.json,
             # A typed seed holds no prompt, so its tools can be checked only now.
             shown=self._tools_shown(body.fields) if cookie.typed else None,
@@ -242,7 +242,7 @@ class Routes:
             resends=resends,
         )
 
-    async def _score_unplayed(self, post: Post, cookie: Cookie) -> Verdict:
+    async def _score_unplayed(self, post: Post, last_reply: str, cookie: Cookie) -> Verdict:
         """An episode that was closed before any call has earned what a new one of its task earns without calls."""
         body = read_object(post.body)
         row = rows.row_of(body.fields)
@@ -254,7 +254,7 @@ class Routes:
         except EpisodeFailed as failed:
             if failed.failure.kind != Kind.CLOSED:  # else an earlier verify has had it scored
                 return Verdict(failure=failed.failure)
-        return await self._score(body, cookie._replace(episode=stand_in), post.head.resends)
+        return await self._score(body, last_reply, cookie._replace(episode=stand_in), post.head.resends)
 
     def _episode_named_by(self, fields: rows.Fields) -> str | None:
         """By the bundle that was given, so that the id is the same before a choice and after."""

@@ -105,5 +105,7 @@ class Upstream:
             raise EpisodeFailed(Kind.LOST, f"the connection to {self.name} failed: {cause.rstrip('.')}.") from error
 
     async def close(self) -> None:
-        if self._client is not None:
-            await self._client.close()
+        """Drops its connections. A later request makes new ones."""
+        if client := self._client:
+            self._client = None
+            await client.close()

@@ -101,11 +101,12 @@ class GymEpisode(Episode):
             if reply.status in faults.GATEWAY:
                 raise EpisodeFailed(Kind.LOST, reason)
             raise EpisodeFailed(Kind.BAD_ROW if reply.status in (400, 422) else Kind.DEPLOY_FAILED, reason)
-        if cause := why_unplayable(reply.fields):
+        seeded = reply.fields
+        if cause := why_unplayable(seeded):
             raise EpisodeFailed(Kind.BAD_ROW, f"{self._replica.upstream.name} cannot be served: {cause}")
         self.tools = row.tools
         if not self.tools:
-            await self._find_mcp_tools(reply.fields)
+            await self._find_mcp_tools(seeded)
 
     async def _seed_typed(self, row: Row) -> Reply:
         # A server answers a repeated id with the session it has, and refuses one that was closed. A requeued or

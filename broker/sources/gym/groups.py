@@ -3,6 +3,7 @@
 import hashlib
 from typing import Any
 
+from broker.sources.gym.description import Description, fields_of
 from broker.sources.rows import Row
 
 GROUP_ID = "_ng_group_id"
@@ -12,14 +13,7 @@ _GROUP_FIELDS = (GROUP_ID, "_ng_task_index")
 
 def verifies_in_groups(openapi: dict[str, Any]) -> bool:
     """Whether the server's verify request has a field for the group."""
-    match openapi:
-        case {
-            "paths": {"/verify": {"post": {"requestBody": {"content": {"application/json": {"schema": schema}}}}}},
-            "components": {"schemas": dict(models)},
-        }:
-            name = schema.get("$ref", "").rpartition("/")[2]
-            return GROUP_ID in models.get(name, schema).get("properties", {})
-    return False
+    return GROUP_ID in fields_of(Description(openapi).requests("/verify"))
 
 
 def group_of(row: Row, *, or_prompt: bool) -> bytes | None:

@@ -34,8 +34,6 @@ _RAISED = 500
 class OpenEnvSource(Source):
     def __init__(self, url: str, reward: str = "") -> None:
         self._upstream = Upstream(url)
-        self._while_opening = Upstream(url)
-        """Closed at the end of `open`, which may be all that its caller wants."""
         self._reward = reward
         self._combine = COMBINERS.get(reward, COMBINERS["sum"])
         self._bundle_reward: Reward | None = None
@@ -51,7 +49,7 @@ class OpenEnvSource(Source):
                 "A Gym resources server is written gym+http://HOST:PORT."
             ) from failed
         finally:
-            await self._while_opening.close()
+            await self._upstream.close()  # opening may be all that the caller wants
 
     async def start(self, task: Task) -> Episode:
         opening = self._opening(task)
@@ -110,7 +108,7 @@ class OpenEnvSource(Source):
 
     async def _read_actions(self) -> Actions | None:
         """None if the server has no schema, as when one of its classes has a field that JSON cannot describe."""
-        reply = await self._while_opening.request("/schema")
+        reply = await self._upstream.request("/schema")
         if reply.status == _RAISED:
             return None
         match self._read(reply, "/schema"):
@@ -149,7 +147,7 @@ class OpenEnvSource(Source):
         return splits
 
     async def _ask(self, path: str, body: bytes | None = None) -> Any:
-        reply = await self._while_opening.request(path, body)
+        reply = await self._upstream.request(path, body)
         if reply.status == _RAISED:
             raise ServerDown(
                 f"{self._upstream.name}{path} answered {reply}. The server could not make its environment, or that "

@@ -9,6 +9,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from broker.episodes import Kind
+from tests.gym_sweep.scripts import message, response_of
 from tests.stack import Rollout, assert_masked, until_usage
 from tests.upstreams import free_port, gym_server
 
@@ -18,17 +19,7 @@ UNJUDGED = "The judge fails on this."
 
 
 def response(text):
-    content = [{"type": "output_text", "text": text, "annotations": []}]
-    return {
-        "id": "response",
-        "object": "response",
-        "created_at": 0,
-        "model": "script",
-        "output": [{"type": "message", "id": "reply", "role": "assistant", "status": "completed", "content": content}],
-        "parallel_tool_calls": False,
-        "tool_choice": "auto",
-        "tools": [],
-    }
+    return response_of([message(text)])
 
 
 async def judge(request):
