@@ -28,6 +28,11 @@ MAX_TOOLS = 4096
 MAX_REASON_LENGTH = 2000  # Gym's own limit on a failure's reason
 
 FAST_LANE = "the fast lane"
+ALWAYS_MASKED = "always masked"
+SAME_REWARD = "same reward"
+RECEIPT = "broker_episode"
+"""The field of a verify reply that holds its episode's id, or `NO_EPISODE`."""
+NO_EPISODE = "none"
 END_TURN = "end_turn"
 GYM_ROUTES = frozenset({"verify", "seed_session", "close_session", "aggregate_metrics", "reverify_mode", "mcp"})
 """Gym posts a call to the path that is the tool's name, so it can call no tool with one of these."""
@@ -67,7 +72,11 @@ class Failure:
 
 UNPLAYED = Failure(Kind.CLOSED, "the episode was closed before its first call.")
 """By a close that may be the model's doing. Whoever verifies such an episode has a new one scored in its place."""
-NO_COOKIE = Failure(Kind.LOST, "the verify came without an episode's cookie. Keep the seed's cookie.")
+NO_COOKIE = Failure(
+    Kind.LOST,
+    "the verify came without an episode's cookie. Keep the seed's cookie. "
+    "To score recorded rollouts anew, serve the bundle with --replay, and the facade without --mcp.",
+)
 
 
 class EpisodeFailed(Exception):

@@ -34,6 +34,8 @@ DRAIN_TIMEOUT = 20.0
 JOB_TIMEOUT = 60.0
 _AGENTENV_WORKERS = 2
 """AgentEnv's steps and a bundle's verifiers run in the worker, so a single one would be the bottleneck."""
+_MAX_TRANSCRIPT_KIB = 16384
+"""A transcript must fit one message."""
 _BUNDLE_NAME = re.compile(r"[^=/:]+")
 
 
@@ -54,9 +56,13 @@ class BundleOptions(SourceOptions):
         "N",
         f"worker processes for each bundle, {_AGENTENV_WORKERS} for a local AgentEnv one; with --ray, the fewest",
     )
-    replay: bool = option(False, "", "deploy a lost episode again and repeat its calls")
+    replay: bool = option(False, "", "calls may be repeated: rebuild lost episodes, and score recorded ones anew")
     replay_attempts: Positive = option(3, "N", "replays for an episode that keeps being lost at the same point")
     replay_timeout: Seconds = option(120.0, "S", "with --replay, how long to wait for a server that is down")
+    transcripts: bool = option(True, "", "keep prompts, tools' outputs and last replies in the journal (default: on)")
+    transcript_size: Annotated[Positive, Field(le=_MAX_TRANSCRIPT_KIB)] = option(
+        128, "KIB", "the most of those to keep for one episode"
+    )
     max_deploys: Positive | None = option(
         None, "N", "deploys in progress on one host (default: two a core for AgentEnv, else no limit)"
     )
@@ -82,6 +88,10 @@ class BundleTable(BundleOptions):
         wait = self.deploy_timeout + self.warm_timeout + self.idle_timeout + self.call_timeout
         return SourceSpec(self.source, self.sandbox, self.reward, self.episode_api, wait)
 
+    @property
+    def transcript_bytes(self) -> int:
+        return self.transcript_size * 1024 if self.transcripts else 0
+
 
 class JobTable(Options):
     weight: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
@@ -102,7 +112,7 @@ class BrokerOptions(WearOptions, LogOptions):
         None, "DIR", "the journal and workers' files (default: $XDG_STATE_HOME/episode-broker/HOST-PORT)"
     )
     journal: bool = option(True, "", "keep the journal (default: on)")
-    journal_size: Positive = option(1024, "MIB", "forget the oldest episodes when the journal is this large")
+    journal_size: Positive = option(1024, "MIB", "forget the oldest transcripts and episodes past this size")
     journal_age: Seconds = option(604800.0, "S", "forget episodes this old")
     worker_timeout: Seconds = option(30.0, "S", "give up a worker that is silent for this long")
     broker_timeout: Seconds = option(BROKER_TIMEOUT, "S", "how long the broker's own workers outlive it after a crash")

@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import logging
 import math
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from importlib.metadata import version
 from typing import Any
@@ -24,7 +23,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from broker.client import Client, Credentials
 from broker.client.episode import TooManyHeld
-from broker.episodes import MAX_ARGUMENT_BYTES, MAX_BODY_BYTES, Failure, Kind
+from broker.episodes import MAX_ARGUMENT_BYTES, MAX_BODY_BYTES, BrokerError, Failure, Kind
 from gym_facade import openapi
 from gym_facade.bodies import BadRequest, dumps
 from gym_facade.bundle_choice import BundleChoice
@@ -34,11 +33,10 @@ from gym_facade.descriptors import Descriptors
 from gym_facade.disconnects import serve_until_disconnect
 from gym_facade.metrics import Metrics
 from gym_facade.options import FacadeOptions
-from gym_facade.posts import Post, read_body, read_head, reply
-from gym_facade.readiness import Readiness
+from gym_facade.posts import ROLLOUT_PREFIX, Post, read_body, read_head, reply
+from gym_facade.readiness import Readiness, bundles_in
 from gym_facade.routes import Routes
 
-_ROLLOUT_PREFIX = re.compile(r"/ng-rollout/[A-Za-z0-9][A-Za-z0-9._-]*(?:/training-token-capture)?(?=/)")
 _MCP_PATHS = ("/mcp", "/mcp/")
 _RESEND_AFTER = 0.5
 """Seconds, as in Gym's client."""
@@ -104,9 +102,9 @@ class Facade(FastAPI):
         self._is_running = False
         self._has_hung_up = False
 
-        choice = choice or BundleChoice(options.bundle)
-        self._readiness = Readiness(self._client, choice)
-        routes = Routes(self._client, options, choice, self._metrics)
+        self._choice = choice or BundleChoice(options.bundle)
+        self._readiness = Readiness(self._client, self._choice)
+        routes = Routes(self._client, options, self._choice, self._metrics)
         self._add_post("/seed_session", routes.seed_session, MAX_BODY_BYTES, openapi.SEED_SESSION)
         self._add_post("/verify", routes.verify, MAX_BODY_BYTES, openapi.VERIFY)
         self._add_post("/close_session", routes.close_session, MAX_BODY_BYTES, openapi.CLOSE_SESSION)
@@ -252,8 +250,15 @@ class Facade(FastAPI):
 
         @self.get("/reverify_mode", operation_id="reverify_mode")
         async def reverify_mode() -> str:
-            """A recorded rollout cannot be scored again, because its episode is gone."""
-            return "unsupported"
+            """`stateless` if a recorded rollout can be scored anew, and `unknown` while the broker is away."""
+            if self._options.mcp:
+                return "unsupported"
+            try:
+                bundles = bundles_in(await self._client.status())
+                replays = bundles[self._choice.choose(bundles)].get("replay")
+            except (BrokerError, KeyError):
+                return "unknown"
+            return "stateless" if replays else "unsupported"
 
         @self.get("/metrics", operation_id="metrics", response_class=Response)
         async def metrics() -> Response:
@@ -276,6 +281,6 @@ def _routed_path(scope: Scope) -> str:
     path = raw_path.decode("latin-1") if raw_path else quote(scope["path"])
     root = scope.get("root_path", "")
     start = len(root) if path.startswith(root) else 0
-    if prefix := _ROLLOUT_PREFIX.match(path, start):
+    if prefix := ROLLOUT_PREFIX.match(path, start):
         return path[:start] + path[prefix.end() :]
     return path

@@ -11,9 +11,8 @@ from collections.abc import Collection, Mapping
 import orjson
 
 from broker import exact_json
-from broker.episodes import MAX_REASON_LENGTH, Failure, Verdict
+from broker.episodes import MAX_REASON_LENGTH, RECEIPT, Failure, Verdict
 from gym_facade.bodies import Body, dumps
-from gym_facade.receipts import RECEIPT
 from gym_facade.rows import PARAMS, Fields
 
 _VERDICT_FIELDS = frozenset(

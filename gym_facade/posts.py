@@ -1,6 +1,7 @@
 """A POST as the routes read it, and the reply that they give. Every reply sets the cookie, errors too."""
 
 import hashlib
+import re
 from typing import NamedTuple
 
 from starlette.requests import ClientDisconnect
@@ -14,6 +15,8 @@ from gym_facade.cookie import Cookie, read_cookie
 
 JSON = b"application/json"
 TEXT = b"text/plain; charset=utf-8"
+ROLLOUT_PREFIX = re.compile(r"/ng-rollout/[A-Za-z0-9][A-Za-z0-9._-]*(?:/training-token-capture)?(?=/)")
+"""What Gym may put before any path, to name the rollout."""
 
 
 class Head(NamedTuple):

@@ -8,12 +8,11 @@ and forfeits any reward above 0. It is not masked, since a mask would let a fail
 import re
 from dataclasses import replace
 
-from broker.episodes import Kind, Verdict
+from broker.episodes import RECEIPT, Kind, Verdict
 from gym_facade.bodies import dumps
 from gym_facade.cookie import Cookie
 from gym_facade.rows import Fields, tool_outputs
 
-RECEIPT = "broker_episode"
 _RECEIPT = re.compile(RECEIPT + r"\W+([0-9a-f]{32})")
 _REASON = dumps({"failure_reason": "the model posted a verify of its own episode, and forfeits any reward above 0."})
 

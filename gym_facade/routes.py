@@ -14,12 +14,14 @@ from urllib.parse import unquote
 
 from starlette.responses import Response
 
-from broker.client import Client
+from broker.client import Client, Episode
 from broker.client.client import new_episode_id
 from broker.client.episode import CLOSED
 from broker.episodes import (
     GYM_ROUTES,
     NO_COOKIE,
+    NO_EPISODE,
+    RECEIPT,
     UNPLAYED,
     EpisodeFailed,
     Failure,
@@ -39,7 +41,8 @@ from gym_facade.echo import Echo, verdict_fields
 from gym_facade.metrics import Metrics
 from gym_facade.options import FacadeOptions
 from gym_facade.posts import TEXT, Post, reply
-from gym_facade.receipts import RECEIPT, forfeited, is_forfeit, verified_by_model
+from gym_facade.receipts import forfeited, is_forfeit, verified_by_model
+from gym_facade.recorded import read_calls, score_anew
 from gym_facade.reward_names import RewardNames
 from gym_facade.skim import read_verify
 
@@ -190,25 +193,35 @@ class Routes:
             return None
 
     async def _verify_without_cookie(self, body: Body) -> Response:
-        """Some of Gym's agents never seed. But a transcript with tools' outputs had an episode, whose cookie was lost.
+        """Some of Gym's agents never seed, and `gym eval reverify` does not. Each such verify is an episode of its own.
 
-        With MCP the transcript need not show them.
+        With MCP the transcript need not show the calls.
         """
         # The flow is unknown, but only the legacy one passes on Gym's own fields.
         echo = Echo(body, typed="_ng_task_index" not in body.fields)
-        if self._options.mcp or rows.tool_outputs(body.fields["response"]):
+        if self._options.mcp:
             return self._verdict_reply(Verdict(failure=NO_COOKIE), echo, None)
         row = rows.row_of(body.fields)
+        transcript = body.fields["response"]
+        is_recorded = bool(rows.tool_outputs(transcript))
         cookie = _new_cookie(None, row, None).at_stage(Stage.FINISHED)
         episode = self._client.episode(cookie.episode)
         try:
-            # Neither request says that its caller resends: a hang-up would cost the rollout its place in the queue.
-            task = Task.named_by(row, dumps(row))
-            await episode.seed(self._choice.name(), self._options.job, task, attempt=read_attempt(row), implied=True)
-            verdict = await episode.verify(rows.last_reply(body.fields["response"]), request=body.json)
+            # No request says that its caller resends: a hang-up would cost the rollout its place in the queue.
+            components = await episode.seed(
+                self._choice.name(),
+                self._options.job,
+                Task.named_by(row, dumps(row)),
+                shown=self._tools_shown(row),
+                attempt=None if is_recorded else read_attempt(row),
+                implied=True,
+                recorded=is_recorded,
+            )
+            self._names.learn_from_seed(components)
+            calls = read_calls(read_object(body.json).fields["response"]) if is_recorded else []
+            verdict = await score_anew(episode, calls, rows.last_reply(transcript), body.json)
         except EpisodeFailed as failed:
-            episode.give_up(failed.failure)
-            verdict = Verdict(failure=failed.failure)
+            verdict = await _masked(episode, failed.failure)
         except asyncio.CancelledError:
             episode.give_up()
             raise
@@ -225,9 +238,7 @@ class Routes:
             episode.give_up()
             return forfeited(await self._client.episode(spoiled).verify(), scored_for_model=True)
         if _trainer_closed(cookie, body.fields["response"]):
-            episode.give_up()
-            ending = await episode.verify()
-            return ending if ending.failure else Verdict(failure=CLOSED, version=ending.version)
+            return await _masked(episode, CLOSED)
         return None
 
     def _score(self, body: Body, last_reply: str, cookie: Cookie, resends: bool) -> Awaitable[Verdict]:
@@ -322,6 +333,15 @@ def failure_output(failure: Failure, episode: str) -> Output:
     return Output(f"The environment failed, and this episode is over. {tag} {failure.reason}", is_error=True, done=True)
 
 
+async def _masked(episode: Episode, failure: Failure) -> Verdict:
+    """Ends the episode. If it had been masked already, that failure is the cause."""
+    episode.give_up(failure)
+    if failure.kind == Kind.BROKER_UNREACHABLE:
+        return Verdict(failure=failure)
+    ending = await episode.verify()
+    return ending if ending.failure else Verdict(failure=failure, version=ending.version)
+
+
 def _unreachable_tag(episode: str) -> str:
     """The one failure that the broker may not know of. A caller that drops our cookies still shows it at verify."""
     return f"[unreachable {hashlib.blake2b(episode.encode(), digest_size=6).hexdigest()}]"
@@ -360,7 +380,7 @@ def _after_failure(cookie: Cookie, failure: Failure) -> Cookie:
 
 
 def _episode_of(cookie: Cookie | None) -> str:
-    return cookie.episode if cookie else "none"
+    return cookie.episode if cookie else NO_EPISODE
 
 
 def _not_a_tool(name: str, rule: str) -> str:

@@ -7,6 +7,7 @@ import hashlib
 from typing import Any
 
 from broker.episodes import tools_in
+from broker.messages import objects_in, text_in
 from gym_facade.bodies import BadRequest, dumps
 
 PARAMS = "responses_create_params"
@@ -58,7 +59,7 @@ def row_of(verify: Fields) -> Fields:
 def prompt_texts(row: Fields) -> list[str]:
     params = row.get(PARAMS)
     messages = params.get("input") if isinstance(params, dict) else None
-    texts = [messages] if isinstance(messages, str) else [_text(each.get("content")) for each in _objects(messages)]
+    texts = [messages] if isinstance(messages, str) else [text_in(each.get("content")) for each in objects_in(messages)]
     return [text for text in texts if text]
 
 
@@ -67,7 +68,7 @@ def last_reply(transcript: Fields) -> str:
     for item in reversed(_items(transcript)):
         kind = item.get("type") or "message"
         if kind == "message" and (item.get("role") or "assistant") == "assistant":
-            return _text(item.get("content"))
+            return text_in(item.get("content"))
         if kind != "reasoning":
             break
     return ""
@@ -82,20 +83,8 @@ def tool_outputs(transcript: Fields) -> list[str]:
 
 
 def _items(transcript: Fields) -> list[Fields]:
-    return _objects(transcript.get("output"))
+    return objects_in(transcript.get("output"))
 
 
 def _calls(transcript: Fields) -> list[Fields]:
     return [item for item in _items(transcript) if item.get("type") == "function_call"]
-
-
-def _text(content: object) -> str:
-    if isinstance(content, str):
-        return content
-    return "".join(part["text"] for part in _objects(content) if isinstance(part.get("text"), str))
-
-
-def _objects(value: object) -> list[Fields]:
-    if not isinstance(value, list):
-        return []
-    return [item for item in value if isinstance(item, dict)]

@@ -4,13 +4,14 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from broker.cli import admin, cancel, check, episodes, serve, status, warm, worker
+from broker.cli import admin, cancel, check, episodes, serve, status, tasks, warm, worker
 from broker.client.options import DialOptions
 from broker.console.options import Options, add_flags
 from broker.console.process import new_parser, run_command
 from broker.settings import ServeOptions
 
 _SOURCE = "a folder or installed name (AgentEnv), http(s)://... (OpenEnv), gym+http://... or python:module:attribute"
+_EPISODE = "a verify reply's broker_episode, FILE:LINE of Gym's rollouts, or - for such a line on standard input"
 _ADMIN = ("admin_token", "token")
 _WORKER = ("worker_token",)
 
@@ -38,10 +39,9 @@ def build_parser() -> argparse.ArgumentParser:
     cancel.add_arguments(add("cancel", "mask an open episode, or all of a job's", DialOptions, cancel.run, _ADMIN))
     add("reload", "make the broker take up its config and its bundles' files", DialOptions, admin.reload, _ADMIN)
     add(
-        "episodes", "list episodes, or show one's timeline", episodes.EpisodesOptions, episodes.run, _ADMIN
-    ).add_argument(
-        "episode", nargs="?", default="", metavar="EPISODE", help="an episode's id, as a masked verify reply gives it"
-    )
+        "episodes", "list episodes, or show one's transcript", episodes.EpisodesOptions, episodes.run, _ADMIN
+    ).add_argument("episode", nargs="?", default="", metavar="EPISODE", help=_EPISODE)
+    add("tasks", "show each task's plays, rewards and masks", tasks.TasksOptions, tasks.run, _ADMIN)
     add("worker", "add this host's slots to a broker's pool", worker.WorkerOptions, worker.run, _WORKER).add_argument(
         "source", nargs="?", default="", metavar="SOURCE", help="this host's copy (default: where the broker has it)"
     )

@@ -157,6 +157,12 @@ class Client:
             async for episode in stub.ListEpisodes(query, metadata=self._credentials.metadata, timeout=self._timeout):
                 yield episode
 
+    async def list_tasks(self, query: pb.ListTasksRequest) -> AsyncIterator[pb.ListTasksResponse]:
+        """It has no deadline, since the broker may read a long journal before its first answer."""
+        async with self._stub() as stub:
+            async for page in stub.ListTasks(query, metadata=self._credentials.metadata):
+                yield page
+
     async def _unary(self, method: str, request: object, timeout: float | None) -> Any:
         async with self._stub() as stub:
             return await getattr(stub, method)(request, metadata=self._credentials.metadata, timeout=timeout)

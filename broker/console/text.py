@@ -1,5 +1,8 @@
 """Other people's text, made safe to show."""
 
+_GAP = "\n[{:,} bytes left out]\n"
+LONGEST_GAP = len(_GAP.format(10**9))
+
 
 def printable(text: str) -> str:
     """One line in which nothing can move a terminal's cursor or start another log entry."""
@@ -10,3 +13,16 @@ def describe(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def shortened(text: str, room: int) -> tuple[str, int]:
+    """The text in at most `room` bytes, without its middle if need be, and how many bytes that takes."""
+    whole = text.encode()
+    if len(whole) <= room:
+        return text, len(whole)
+    half = (room - LONGEST_GAP) // 2
+    start = whole[:half].decode(errors="ignore")
+    end = whole[len(whole) - half :].decode(errors="ignore")
+    kept = len(start.encode()) + len(end.encode())
+    gap = _GAP.format(len(whole) - kept)
+    return start + gap + end, kept + len(gap)

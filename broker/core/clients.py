@@ -24,6 +24,7 @@ from broker.episodes import (
 )
 from broker.play.play import Play, PlayState
 from broker.play.requests import Call, Close, ListTools, Request, Seed, read_call, read_verify, reply_after_end
+from broker.play.transcript import begin_transcript
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 
@@ -174,7 +175,8 @@ class Clients:
         served = None
         try:
             served = self._served(seed)
-            if seed.implied and not served.is_gym_server:
+            seed.recorded |= seed.implied and not served.is_gym_server
+            if seed.recorded and not served.table.replay:
                 raise EpisodeFailed(NO_COOKIE.kind, NO_COOKIE.reason)
             if served.wants_whole and not frame.whole:
                 stream.port.send(pb.Reply(id=frame.id, refusal=pb.REFUSAL_NEEDS_WHOLE))
@@ -185,10 +187,7 @@ class Clients:
             loop.outbox.send_last(stream.port, _done(frame))
             return None
         pooled = loop.pool.seed(served.pooled, frame.episode, seed.job, task, loop.now, codec.decode_attempt(seed))
-        seeded = pb.Seeded(
-            seed=seed, fingerprint=served.version.fingerprint, version=served.version_name, replay=served.table.replay
-        )
-        return loop.open(served, pooled, Play(seeded, served, loop.clients, loop.now))
+        return loop.open(served, pooled, Play(_first_entry(seed, served, task), served, loop.clients, loop.now))
 
     def _served(self, seed: pb.Seed) -> Served:
         """Also names the bundle in the seed, for the journal."""
@@ -211,6 +210,17 @@ class Clients:
         seed.task.index = task.index
         seed.task.task_id = codec.valid(task.task_id)
         return task
+
+
+def _first_entry(seed: pb.Seed, served: Served, task: Task) -> pb.Event:
+    entry = pb.Event()
+    seeded = entry.seeded
+    seeded.seed.CopyFrom(seed)
+    seeded.fingerprint = served.version.fingerprint
+    seeded.version = served.version_name
+    seeded.replay = served.table.replay
+    begin_transcript(entry, task, served.table.transcript_bytes)
+    return entry
 
 
 def _read(client: str, frame: pb.Request, kind: str, wants_whole: bool) -> Request:

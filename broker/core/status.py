@@ -105,6 +105,7 @@ def _bundle(pool: Pool, workers: BundleWorkers, now: float) -> pb.BundleStatus:
         source_full=pooled.family.ceiling.slots < pooled.capacity,
         retiring=served.retiring,
         idle_timeout=served.table.idle_timeout,
+        replay=served.table.replay,
     )
 
 

@@ -4,22 +4,26 @@ One table holds one `Event` message a row, numbered by `seq`. A row's `mark` say
 seed, its end or any other. Only seeds and ends are indexed, so the calls between them are cheap to write. SQLite uses
 that index only for a query that repeats its condition, which is why queries say `mark > 0 AND mark = ...`.
 
+A second table holds the events' `Texts` under the same numbers, so that transcripts can be forgotten before their
+episodes, and are not read at a restart. Its `upto` is a running total of their bytes. A file need not have that table,
+and a release that does not know it can still use the file.
+
 A group of events is one INSERT, so a commit is a single call into SQLite and gives up the GIL once. A file that cannot
 be understood is reported and never changed.
 """
 
 import contextlib
 import functools
-import itertools
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from broker.console.disks import NO_ROOM, is_full
-from broker.episodes import BrokerError
+from broker.episodes import MIB, BrokerError
 from broker.wire import broker_pb2 as pb
 
 FILE_NAME = "journal.sqlite"
@@ -27,7 +31,7 @@ FORMAT = 1
 OTHER = 0
 SEED = 1
 END = 2
-COLUMNS = 3
+COLUMNS = 4
 
 _APPLICATION_ID = int.from_bytes(b"EpBr")
 _SCHEMA = f"""
@@ -38,13 +42,34 @@ _SCHEMA = f"""
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
+_FOR_WRITING = """
+    CREATE TABLE IF NOT EXISTS texts (seq INTEGER PRIMARY KEY, upto INTEGER NOT NULL, texts BLOB NOT NULL);
+    PRAGMA temp_store = MEMORY;
+    CREATE TEMP VIEW entries (episode, mark, event, texts) AS VALUES (NULL, NULL, NULL, NULL);
+    CREATE TEMP TRIGGER to_both_tables INSTEAD OF INSERT ON entries BEGIN
+        INSERT INTO events (episode, mark, event) VALUES (NEW.episode, NEW.mark, NEW.event);
+        INSERT INTO texts
+            SELECT last_insert_rowid(), length(NEW.texts) + coalesce(last_upto, 0), NEW.texts
+            FROM (SELECT (SELECT upto FROM texts ORDER BY seq DESC LIMIT 1) AS last_upto)
+            WHERE NEW.texts IS NOT NULL;
+    END;
+"""
 _FAILED_WRITES = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "SQLITE_IOERR_SHMOPEN")
 _ROWS_PER_INSERT = 250
 _ROWS_PER_PRUNE = 20_000
-_ROWS_PER_PAGE = 500
-_SHOWN_ARGUMENT_BYTES = 4096
-_END_OF = f"SELECT {{}} FROM events e WHERE e.episode = s.episode AND e.mark > 0 AND e.mark = {END} AND e.seq > s.seq"
-"""A subquery for the end that follows the seed `s`. Its `{}` is what to select."""
+_TEXT_BYTES_PER_PRUNE = 4 * MIB
+"""Commits wait meanwhile."""
+_ROWS_PER_PAGE = 1000
+
+Value = str | int | bytes | None
+
+
+class Entry(NamedTuple):
+    """An episode's seed, and its end if it has one."""
+
+    episode: str
+    first: pb.Event
+    last: pb.Event | None
 
 
 class NoRoom(BrokerError):
@@ -57,6 +82,7 @@ class Store:
     def __init__(self, folder: Path, *, writable: bool = False) -> None:
         path = folder / FILE_NAME
         self.path = path
+        self._is_prepared = False
         if not (writable or os.path.isfile(path)):
             raise BrokerError(f"there is no journal in {folder}. Give the --state-dir that the broker was given.")
         with self.explained():
@@ -116,29 +142,57 @@ class Store:
             )
         self._db.execute("PRAGMA synchronous = NORMAL")
 
-    def append(self, values: Sequence[str | int | bytes]) -> None:
-        """Adds rows, given as one flat list of episode, mark and event."""
+    def _prepare_to_write(self) -> None:
+        """Not when it is opened: a file that is refused must stay as it is."""
+        if not self._is_prepared:
+            self._db.executescript(_FOR_WRITING)
+            self._is_prepared = True
+
+    def append(self, values: Sequence[Value]) -> None:
+        """Adds rows, given as one flat list of episode, mark, event and its texts or None."""
         size = _ROWS_PER_INSERT * COLUMNS
         with self.explained():
+            self._prepare_to_write()
             for start in range(0, len(values), size):
                 part = values[start : start + size]
                 self._db.execute(_insert(len(part) // COLUMNS), part)
 
     def prune(self, max_bytes: int, cutoff: float, keep_from: int) -> bool:
-        """Forgets some of the oldest events before `keep_from`, if past a bound. Returns whether it forgot any."""
+        """Forgets some of what is oldest, if past a bound. Returns whether it forgot anything.
+
+        Past `max_bytes`, texts go while they take over half of that. No event goes from `keep_from` on.
+        """
         with self.explained():
+            self._prepare_to_write()
             first = self._value("SELECT coalesce(min(seq), 0) FROM events")
             pages = self._value("PRAGMA page_count") - self._value("PRAGMA freelist_count")
+            is_too_large = pages * self._value("PRAGMA page_size") > max_bytes
             # The last event stays, so that numbering goes on from it.
             stop = min(first + _ROWS_PER_PRUNE, keep_from, self.last_seq())
-            if pages * self._value("PRAGMA page_size") > max_bytes:
+            if is_too_large:
                 a_tenth = 1 + (self.last_seq() - first) // 10
                 stop = min(stop, first + a_tenth)
             else:
                 stop = self._first_since(cutoff, before=stop)
-            if stop <= first:
-                return False
-            return self._db.execute("DELETE FROM events WHERE seq < ?", [stop]).rowcount > 0
+
+            portion = min(_TEXT_BYTES_PER_PRUNE, max_bytes // 20)
+            if is_too_large and (stop <= first or self._text_bytes() > max_bytes / 2):
+                return self._forget_texts(portion, before=self.last_seq() + 1)
+            if self._forget_texts(portion, before=stop):
+                return True
+            return stop > first and self._db.execute("DELETE FROM events WHERE seq < ?", [stop]).rowcount > 0
+
+    def _text_bytes(self) -> int:
+        newest = "SELECT upto FROM texts ORDER BY seq DESC LIMIT 1"
+        before_oldest = "SELECT upto - length(texts) FROM texts ORDER BY seq LIMIT 1"
+        return self._value(f"SELECT coalesce(({newest}) - ({before_oldest}), 0)")
+
+    def _forget_texts(self, portion: int, before: int) -> bool:
+        """The oldest, up to about `portion` bytes."""
+        oldest = "SELECT upto FROM texts ORDER BY seq LIMIT 1"
+        first_kept = f"SELECT seq FROM texts WHERE seq < :before AND upto > ({oldest}) + :portion ORDER BY seq LIMIT 1"
+        statement = f"DELETE FROM texts WHERE seq < coalesce(({first_kept}), :before)"
+        return self._db.execute(statement, {"portion": portion, "before": before}).rowcount > 0
 
     def _first_since(self, cutoff: float, before: int) -> int:
         """The number of the first event at or after `cutoff`, and at most `before`."""
@@ -162,7 +216,8 @@ class Store:
         with self.explained():
             seeds = self._db.execute(
                 f"SELECT episode, seq FROM events s INDEXED BY marks WHERE mark > 0 AND mark = {SEED} "
-                f"AND NOT EXISTS ({_END_OF.format(1)}) ORDER BY seq"
+                "AND NOT EXISTS (SELECT 1 FROM events e WHERE e.episode = s.episode "
+                f"AND e.mark > 0 AND e.mark = {END} AND e.seq > s.seq) ORDER BY seq"
             ).fetchall()
             found: dict[str, tuple[int, list[pb.Event]]] = {episode: (seq, []) for episode, seq in seeds}
             if not seeds:
@@ -176,41 +231,42 @@ class Store:
                         events.append(pb.Event.FromString(event))
             return found
 
-    def episodes(self, query: pb.ListEpisodesRequest) -> Iterator[pb.ListEpisodesResponse]:
+    def timeline(self, episode: str) -> list[pb.Event]:
+        """The episode's events, each with its texts if they are still kept."""
         with self.explained():
-            found = self._timeline(query.episode) if query.episode else self._summaries(query)
-            yield from itertools.islice(found, query.limit or None)
+            query = "SELECT seq, mark FROM events WHERE episode = ? AND mark > 0 ORDER BY seq"
+            marks = self._db.execute(query, [episode]).fetchall()
+            if not marks:
+                return []
+            first, _ = marks[0]
+            last, last_mark = marks[-1]
+            if last_mark != END:
+                last = self.last_seq()
+            has_texts = self._value("SELECT count(*) FROM sqlite_master WHERE name = 'texts'")
+            its_texts = "SELECT texts FROM texts WHERE seq = e.seq" if has_texts else "NULL"
+            query = f"SELECT event, ({its_texts}) FROM events e WHERE seq BETWEEN ? AND ? AND episode = ?"
+            return [_with_texts(*row) for row in self._db.execute(query, [first, last, episode])]
 
-    def _timeline(self, episode: str) -> Iterator[pb.ListEpisodesResponse]:
-        query = "SELECT seq, mark FROM events WHERE episode = ? AND mark > 0 ORDER BY seq"
-        marks = self._db.execute(query, [episode]).fetchall()
-        if not marks:
-            return
-        first, _ = marks[0]
-        last, last_mark = marks[-1]
-        if last_mark != END:
-            last = self.last_seq()
-        query = "SELECT event FROM events WHERE seq BETWEEN ? AND ? AND episode = ?"
-        events = [_brief(event) for (event,) in self._db.execute(query, [first, last, episode])]
-        yield pb.ListEpisodesResponse(episode=episode, events=events)
-
-    def _summaries(self, query: pb.ListEpisodesRequest) -> Iterator[pb.ListEpisodesResponse]:
+    def entries(self, since: float) -> Iterator[Entry]:
+        """Of the episodes that were seeded since that time, newest first."""
         # In pages, so that a slow reader never keeps the write-ahead log from being recycled.
-        before = self.last_seq() + 1
-        select = (
-            f"SELECT seq, episode, event, ({_END_OF.format('e.event')}) FROM events s "
-            f"WHERE seq < ? AND mark = {SEED} ORDER BY seq DESC LIMIT {_ROWS_PER_PAGE}"
+        query = (
+            "SELECT seq, episode, mark, event FROM events NOT INDEXED "
+            f"WHERE seq < ? AND mark > 0 ORDER BY seq DESC LIMIT {_ROWS_PER_PAGE}"
         )
-        while rows := self._db.execute(select, [before]).fetchall():
-            before = rows[-1][0]
-            for _, episode, *stored in rows:
-                events = [_brief(event) for event in stored if event]
-                seed = events[0].seeded.seed
-                if events[0].at < query.since:
-                    return
-                wanted = query.bundle in ("", seed.bundle) and query.job in ("", seed.job)
-                if wanted and (not query.failed or events[-1].ended.HasField("failure")):
-                    yield pb.ListEpisodesResponse(episode=episode, events=events)
+        ends: dict[str, pb.Event] = {}
+        before = self.last_seq() + 1
+        with self.explained():
+            while rows := self._db.execute(query, [before]).fetchall():
+                before = rows[-1][0]
+                for _, episode, mark, stored in rows:
+                    event = pb.Event.FromString(stored)
+                    if event.at < since:
+                        return
+                    if mark == END:
+                        ends[episode] = event
+                    else:
+                        yield Entry(episode, event, ends.pop(episode, None))
 
     def _value(self, query: str) -> int:
         return int(self._db.execute(query).fetchall()[0][0])
@@ -218,16 +274,11 @@ class Store:
 
 @functools.cache
 def _insert(rows: int) -> str:
-    return "INSERT INTO events (episode, mark, event) VALUES " + ",".join(["(?,?,?)"] * rows)
+    return "INSERT INTO entries VALUES " + ",".join(["(?,?,?,?)"] * rows)
 
 
-def _brief(stored: bytes) -> pb.Event:
-    """An event without the bulk that only recovery needs."""
+def _with_texts(stored: bytes, texts: bytes | None) -> pb.Event:
     event = pb.Event.FromString(stored)
-    if event.HasField("seeded"):
-        event.seeded.seed.task.row = b""
-    elif event.HasField("called"):
-        event.called.call.arguments = event.called.call.arguments[:_SHOWN_ARGUMENT_BYTES]
-    elif event.HasField("ended"):
-        event.ended.extra = b""
+    if texts is not None:
+        event.texts.MergeFromString(texts)
     return event

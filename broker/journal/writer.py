@@ -17,7 +17,7 @@ import psutil
 
 from broker.episodes import BrokerError
 from broker.journal.gap import last_gap, mark_gap, prepare_for_gap
-from broker.journal.store import END, OTHER, SEED, NoRoom, Store
+from broker.journal.store import END, OTHER, SEED, NoRoom, Store, Value
 from broker.wire import broker_pb2 as pb
 
 LINGER = 0.1
@@ -42,7 +42,7 @@ class Journal:
         """The ticket of the last event that was appended."""
         self.safe = 0
         """The ticket of the last event that would survive a killed process."""
-        self._values: list[str | int | bytes] = []
+        self._values: list[Value] = []
         self._open: dict[str, int] = {}
         """The ticket of each open episode's seed, oldest first."""
         self._wake = asyncio.Event()
@@ -93,7 +93,11 @@ class Journal:
             self._open[episode] = self.latest
         elif mark == END:
             self._open.pop(episode, None)
-        self._values += (episode, mark, event.SerializeToString())
+        texts = None
+        if event.HasField("texts"):
+            texts = event.texts.SerializeToString()
+            event.ClearField("texts")
+        self._values += (episode, mark, event.SerializeToString(), texts)
         return self.latest
 
     def nudge(self) -> None:

@@ -49,6 +49,7 @@ from broker.play.phases import Phase, Stopwatch
 from broker.play.requests import Call, Close, Request, Seed, Verify, reply_after_end
 from broker.play.suspicion import Suspicion
 from broker.play.tools import Names, Toolset, check_shown, shown_in, toolset
+from broker.play.transcript import Transcript
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 
@@ -139,14 +140,15 @@ class Play:
         "_bundle",
         "_current",
         "_effects",
+        "_first",
         "_has_been_deployed",
         "_inbox",
         "_offered",
         "_ran",
-        "_seeded",
         "_shown",
         "_suspicion",
         "_tools",
+        "_transcript",
         "_verify",
         "calls",
         "replay",
@@ -156,15 +158,16 @@ class Play:
     )
 
     def __init__(
-        self, seeded: pb.Seeded, bundle: BundleFacts, clients: Mapping[str, ConnectedClient], now: float
+        self, first: pb.Event, bundle: BundleFacts, clients: Mapping[str, ConnectedClient], now: float
     ) -> None:
+        seeded = first.seeded
         self.state = SEEDING
         self.calls = CallLog(clients, now)
         self.stopwatch = Stopwatch(now)
         self.replay = seeded.replay
         self.replays = 0
         self._bundle = bundle
-        self._seeded: pb.Seeded | None = seeded
+        self._first: pb.Event | None = first
         """The journal's first entry, until it is written."""
         self._effects: list[PlayEffect] = []
         self._inbox: list[_Waiting] = []
@@ -180,6 +183,7 @@ class Play:
         """How many of the calls the present deployment has answered."""
         self._has_been_deployed = False
         self._suspicion = Suspicion()
+        self._transcript = Transcript(seeded.transcript_room)
 
     @classmethod
     def restored(
@@ -192,8 +196,8 @@ class Play:
         placed: bool,
     ) -> Self:
         """From the journal of the broker's last run. If it has a slot, the worker is asked to deploy it as ever."""
-        play = cls(entries[0].seeded, bundle, clients, now)
-        play._seeded = None
+        play = cls(entries[0], bundle, clients, now)
+        play._first = None
         play._has_been_deployed = placed  # it may have been, and have run calls that the journal lacks
         play._enter(now, DEPLOYING if placed else QUEUED)
         for entry in entries:
@@ -202,6 +206,9 @@ class Play:
                     play.calls.restore(entry.called, now)
                 case "answered":
                     play.calls.restore_digest(entry.answered)
+                    play._transcript.restore(entry.answered)
+                case "scoring":
+                    play._transcript.has_reply = True
                 case "assumed_resend":
                     play.calls.assume(entry.assumed_resend)
                 case "requeued" if entry.requeued.kind:
@@ -320,7 +327,7 @@ class Play:
         output = report.output.SerializeToString()
         self._ran += 1
         if self.calls.answer(record, output, now):
-            self._write_answer(record)
+            self._write_answer(record, report.output)
             self._acquit()
         if report.tools:
             self._offer(toolset(report.tools))
@@ -401,7 +408,9 @@ class Play:
         self.calls.check_before_scoring(verify)
         self._check_shown(verify.shown)
         self._verify = verify
-        self._effects.append(Write(pb.Event(scoring=codec.SIGNAL)))
+        entry = pb.Event(scoring=codec.SIGNAL)
+        self._transcript.add_reply(entry, verify.reply)
+        self._effects.append(Write(entry))
 
     def _take_call(self, call: Call, asked_at: float, parallel: bool) -> None:
         assumed = self.calls.assumed
@@ -472,19 +481,22 @@ class Play:
         self.stopwatch.switch(_PHASES[state], now)
 
     def _write_seed(self) -> None:
-        if self._seeded:
-            self._effects.append(Write(pb.Event(seeded=self._seeded), binding=True))
-            self._seeded = None
+        if self._first:
+            self._effects.append(Write(self._first, binding=True))
+            self._first = None
 
     def _write_call(self, record: Record) -> None:
         entry = pb.Event()
         record.fill(entry.called)
         self._effects.append(Write(entry))
 
-    def _write_answer(self, record: Record) -> None:
+    def _write_answer(self, record: Record, output: pb.Output) -> None:
         entry = pb.Event()
-        entry.answered.step = record.number
-        entry.answered.digest = record.digest
+        answered = entry.answered
+        answered.step = record.number
+        answered.digest = record.digest
+        answered.is_error = output.is_error
+        self._transcript.add_output(entry, output.text)
         self._effects.append(Write(entry, binding=self.replay))
 
     def _confirm(self, seed: Request) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import math
 import time
 from collections.abc import AsyncIterator, Callable
@@ -13,14 +12,13 @@ import grpc
 
 from broker.core.client_stream import ClientStream
 from broker.episodes import MAX_BODY_BYTES, MAX_REASON_LENGTH, MIB, BrokerError, EpisodeFailed
-from broker.journal.store import Store
+from broker.journal.reader import Reader
 from broker.service.broker import Broker
 from broker.wire import archive, codec, pages
 from broker.wire import broker_pb2 as pb
 from broker.wire.stream import MAX_HEARTBEAT, Stream
 
 Context = grpc.aio.ServicerContext[Any, Any]
-_PAGE = 200
 _LAST_WRITES = 0.2
 """Seconds."""
 
@@ -34,8 +32,9 @@ async def _explained(context: Context) -> AsyncIterator[None]:
 
 
 class Rpcs:
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Broker, reader: Reader) -> None:
         self._broker = broker
+        self._reader = reader
         self._core = broker.core
         self._streams: set[Stream[Any]] = set()
         self._finished = False
@@ -137,12 +136,11 @@ class Rpcs:
             return pb.ReloadResponse(changes=map(codec.valid, await self._broker.reload()))
 
     async def ListEpisodes(self, request: pb.ListEpisodesRequest, context: Context) -> None:
-        async with _explained(context):
-            journal = self._broker.journal
-            if journal.folder is None:
-                raise BrokerError("this broker keeps no journal. Start it without --no-journal.")
-            await journal.flush()
-            episodes = Store(journal.folder).episodes(request)
-            while page := await asyncio.to_thread(list, itertools.islice(episodes, _PAGE)):
-                for episode in page:
-                    await context.write(episode)
+        async with _explained(context), contextlib.aclosing(self._reader.episodes(request)) as episodes:
+            async for episode in episodes:
+                await context.write(episode)
+
+    async def ListTasks(self, request: pb.ListTasksRequest, context: Context) -> None:
+        async with _explained(context), contextlib.aclosing(self._reader.tasks(request)) as pages:
+            async for page in pages:
+                await context.write(page)

@@ -12,6 +12,7 @@ from grpc_reflection.v1alpha import reflection
 from broker.console.options import split_address
 from broker.console.process import listen, prepare_to_serve
 from broker.episodes import MIB, BrokerError
+from broker.journal.reader import Reader
 from broker.journal.writer import Journal
 from broker.service.access import READERS, Access
 from broker.service.broker import Broker
@@ -43,7 +44,8 @@ async def serve(settings: Settings, reread: Callable[[], Settings], announce: Ca
         broker = Broker(settings, reread, journal, launchers, VersionStore(state.path, is_ours=state.is_locked))
 
         server = grpc.aio.server(interceptors=[access], options=[*SHARED_OPTIONS, ("grpc.so_reuseport", 0)])
-        rpcs = Rpcs(broker)
+        reader = Reader(journal)
+        rpcs = Rpcs(broker, reader)
         add_BrokerServiceServicer_to_server(rpcs, server)  # type: ignore[no-untyped-call]
         probe = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(probe, server)

@@ -211,7 +211,7 @@ class Hello(_message.Message):
     def __init__(self, client: _Optional[str] = ..., max_held: _Optional[int] = ..., heartbeat: _Optional[float] = ..., stream: _Optional[int] = ..., max_waiting: _Optional[int] = ..., job: _Optional[str] = ...) -> None: ...
 
 class Seed(_message.Message):
-    __slots__ = ("bundle", "job", "task", "shown", "keyed", "resends", "attempt", "implied")
+    __slots__ = ("bundle", "job", "task", "shown", "keyed", "resends", "attempt", "implied", "recorded")
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
@@ -220,6 +220,7 @@ class Seed(_message.Message):
     RESENDS_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     IMPLIED_FIELD_NUMBER: _ClassVar[int]
+    RECORDED_FIELD_NUMBER: _ClassVar[int]
     bundle: str
     job: str
     task: Task
@@ -228,7 +229,8 @@ class Seed(_message.Message):
     resends: bool
     attempt: Attempt
     implied: bool
-    def __init__(self, bundle: _Optional[str] = ..., job: _Optional[str] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., keyed: bool = ..., resends: bool = ..., attempt: _Optional[_Union[Attempt, _Mapping]] = ..., implied: bool = ...) -> None: ...
+    recorded: bool
+    def __init__(self, bundle: _Optional[str] = ..., job: _Optional[str] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., keyed: bool = ..., resends: bool = ..., attempt: _Optional[_Union[Attempt, _Mapping]] = ..., implied: bool = ..., recorded: bool = ...) -> None: ...
 
 class Attempt(_message.Message):
     __slots__ = ("group", "sibling", "number")
@@ -533,7 +535,7 @@ class StatusResponse(_message.Message):
     def __init__(self, bundles: _Optional[_Iterable[_Union[BundleStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., draining: bool = ..., total_capacity: _Optional[int] = ..., journal_error: _Optional[str] = ...) -> None: ...
 
 class BundleStatus(_message.Message):
-    __slots__ = ("name", "capacity", "usage", "jobs", "failing", "source_full", "retiring", "idle_timeout", "advice", "version", "earlier_versions")
+    __slots__ = ("name", "capacity", "usage", "jobs", "failing", "source_full", "retiring", "idle_timeout", "advice", "version", "earlier_versions", "replay")
     class EarlierVersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -552,6 +554,7 @@ class BundleStatus(_message.Message):
     ADVICE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     EARLIER_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_FIELD_NUMBER: _ClassVar[int]
     name: str
     capacity: int
     usage: Usage
@@ -563,7 +566,8 @@ class BundleStatus(_message.Message):
     advice: str
     version: str
     earlier_versions: _containers.ScalarMap[str, int]
-    def __init__(self, name: _Optional[str] = ..., capacity: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., failing: _Optional[str] = ..., source_full: bool = ..., retiring: bool = ..., idle_timeout: _Optional[float] = ..., advice: _Optional[str] = ..., version: _Optional[str] = ..., earlier_versions: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    replay: bool
+    def __init__(self, name: _Optional[str] = ..., capacity: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., failing: _Optional[str] = ..., source_full: bool = ..., retiring: bool = ..., idle_timeout: _Optional[float] = ..., advice: _Optional[str] = ..., version: _Optional[str] = ..., earlier_versions: _Optional[_Mapping[str, int]] = ..., replay: bool = ...) -> None: ...
 
 class JobStatus(_message.Message):
     __slots__ = ("name", "weight", "cap", "usage")
@@ -713,20 +717,28 @@ class ReloadResponse(_message.Message):
     def __init__(self, changes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ListEpisodesRequest(_message.Message):
-    __slots__ = ("episode", "bundle", "job", "failed", "since", "limit")
+    __slots__ = ("episode", "bundle", "job", "failed", "since", "limit", "task", "min_reward", "max_reward", "until")
     EPISODE_FIELD_NUMBER: _ClassVar[int]
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     SINCE_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    MIN_REWARD_FIELD_NUMBER: _ClassVar[int]
+    MAX_REWARD_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
     episode: str
     bundle: str
     job: str
     failed: bool
     since: float
     limit: int
-    def __init__(self, episode: _Optional[str] = ..., bundle: _Optional[str] = ..., job: _Optional[str] = ..., failed: bool = ..., since: _Optional[float] = ..., limit: _Optional[int] = ...) -> None: ...
+    task: str
+    min_reward: float
+    max_reward: float
+    until: float
+    def __init__(self, episode: _Optional[str] = ..., bundle: _Optional[str] = ..., job: _Optional[str] = ..., failed: bool = ..., since: _Optional[float] = ..., limit: _Optional[int] = ..., task: _Optional[str] = ..., min_reward: _Optional[float] = ..., max_reward: _Optional[float] = ..., until: _Optional[float] = ...) -> None: ...
 
 class ListEpisodesResponse(_message.Message):
     __slots__ = ("episode", "events")
@@ -736,8 +748,73 @@ class ListEpisodesResponse(_message.Message):
     events: _containers.RepeatedCompositeFieldContainer[Event]
     def __init__(self, episode: _Optional[str] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
+class ListTasksRequest(_message.Message):
+    __slots__ = ("bundle", "job", "since", "until", "by_job", "period", "limit")
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    BY_JOB_FIELD_NUMBER: _ClassVar[int]
+    PERIOD_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    bundle: str
+    job: str
+    since: float
+    until: float
+    by_job: bool
+    period: float
+    limit: int
+    def __init__(self, bundle: _Optional[str] = ..., job: _Optional[str] = ..., since: _Optional[float] = ..., until: _Optional[float] = ..., by_job: bool = ..., period: _Optional[float] = ..., limit: _Optional[int] = ...) -> None: ...
+
+class ListTasksResponse(_message.Message):
+    __slots__ = ("results", "total", "findings")
+    class FindingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    FINDINGS_FIELD_NUMBER: _ClassVar[int]
+    results: _containers.RepeatedCompositeFieldContainer[TaskResult]
+    total: int
+    findings: _containers.ScalarMap[str, int]
+    def __init__(self, results: _Optional[_Iterable[_Union[TaskResult, _Mapping]]] = ..., total: _Optional[int] = ..., findings: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class TaskResult(_message.Message):
+    __slots__ = ("bundle", "split", "task", "job", "since", "scored", "masked", "mean", "spread", "lowest", "highest", "finding", "failure")
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    SCORED_FIELD_NUMBER: _ClassVar[int]
+    MASKED_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    SPREAD_FIELD_NUMBER: _ClassVar[int]
+    LOWEST_FIELD_NUMBER: _ClassVar[int]
+    HIGHEST_FIELD_NUMBER: _ClassVar[int]
+    FINDING_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    bundle: str
+    split: str
+    task: str
+    job: str
+    since: float
+    scored: int
+    masked: int
+    mean: float
+    spread: float
+    lowest: float
+    highest: float
+    finding: str
+    failure: Failure
+    def __init__(self, bundle: _Optional[str] = ..., split: _Optional[str] = ..., task: _Optional[str] = ..., job: _Optional[str] = ..., since: _Optional[float] = ..., scored: _Optional[int] = ..., masked: _Optional[int] = ..., mean: _Optional[float] = ..., spread: _Optional[float] = ..., lowest: _Optional[float] = ..., highest: _Optional[float] = ..., finding: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
 class Event(_message.Message):
-    __slots__ = ("at", "seeded", "placed", "started", "called", "answered", "assumed_resend", "requeued", "scoring", "ended")
+    __slots__ = ("at", "seeded", "placed", "started", "called", "answered", "assumed_resend", "requeued", "scoring", "ended", "texts")
     AT_FIELD_NUMBER: _ClassVar[int]
     SEEDED_FIELD_NUMBER: _ClassVar[int]
     PLACED_FIELD_NUMBER: _ClassVar[int]
@@ -748,6 +825,7 @@ class Event(_message.Message):
     REQUEUED_FIELD_NUMBER: _ClassVar[int]
     SCORING_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
     at: float
     seeded: Seeded
     placed: Placed
@@ -758,19 +836,34 @@ class Event(_message.Message):
     requeued: Failure
     scoring: Signal
     ended: Verdict
-    def __init__(self, at: _Optional[float] = ..., seeded: _Optional[_Union[Seeded, _Mapping]] = ..., placed: _Optional[_Union[Placed, _Mapping]] = ..., started: _Optional[_Union[Signal, _Mapping]] = ..., called: _Optional[_Union[Step, _Mapping]] = ..., answered: _Optional[_Union[Answered, _Mapping]] = ..., assumed_resend: bool = ..., requeued: _Optional[_Union[Failure, _Mapping]] = ..., scoring: _Optional[_Union[Signal, _Mapping]] = ..., ended: _Optional[_Union[Verdict, _Mapping]] = ...) -> None: ...
+    texts: Texts
+    def __init__(self, at: _Optional[float] = ..., seeded: _Optional[_Union[Seeded, _Mapping]] = ..., placed: _Optional[_Union[Placed, _Mapping]] = ..., started: _Optional[_Union[Signal, _Mapping]] = ..., called: _Optional[_Union[Step, _Mapping]] = ..., answered: _Optional[_Union[Answered, _Mapping]] = ..., assumed_resend: bool = ..., requeued: _Optional[_Union[Failure, _Mapping]] = ..., scoring: _Optional[_Union[Signal, _Mapping]] = ..., ended: _Optional[_Union[Verdict, _Mapping]] = ..., texts: _Optional[_Union[Texts, _Mapping]] = ...) -> None: ...
+
+class Texts(_message.Message):
+    __slots__ = ("system_prompt", "prompt", "output", "reply")
+    SYSTEM_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    system_prompt: str
+    prompt: str
+    output: str
+    reply: str
+    def __init__(self, system_prompt: _Optional[str] = ..., prompt: _Optional[str] = ..., output: _Optional[str] = ..., reply: _Optional[str] = ...) -> None: ...
 
 class Seeded(_message.Message):
-    __slots__ = ("seed", "fingerprint", "replay", "version")
+    __slots__ = ("seed", "fingerprint", "replay", "version", "transcript_room")
     SEED_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REPLAY_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    TRANSCRIPT_ROOM_FIELD_NUMBER: _ClassVar[int]
     seed: Seed
     fingerprint: str
     replay: bool
     version: str
-    def __init__(self, seed: _Optional[_Union[Seed, _Mapping]] = ..., fingerprint: _Optional[str] = ..., replay: bool = ..., version: _Optional[str] = ...) -> None: ...
+    transcript_room: int
+    def __init__(self, seed: _Optional[_Union[Seed, _Mapping]] = ..., fingerprint: _Optional[str] = ..., replay: bool = ..., version: _Optional[str] = ..., transcript_room: _Optional[int] = ...) -> None: ...
 
 class Placed(_message.Message):
     __slots__ = ("worker", "slot")
@@ -781,9 +874,13 @@ class Placed(_message.Message):
     def __init__(self, worker: _Optional[str] = ..., slot: _Optional[int] = ...) -> None: ...
 
 class Answered(_message.Message):
-    __slots__ = ("step", "digest")
+    __slots__ = ("step", "digest", "is_error", "kept")
     STEP_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
+    IS_ERROR_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     step: int
     digest: bytes
-    def __init__(self, step: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
+    is_error: bool
+    kept: int
+    def __init__(self, step: _Optional[int] = ..., digest: _Optional[bytes] = ..., is_error: bool = ..., kept: _Optional[int] = ...) -> None: ...

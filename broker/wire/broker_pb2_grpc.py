@@ -85,6 +85,11 @@ class BrokerServiceStub(object):
                 request_serializer=broker_dot_wire_dot_broker__pb2.ListEpisodesRequest.SerializeToString,
                 response_deserializer=broker_dot_wire_dot_broker__pb2.ListEpisodesResponse.FromString,
                 _registered_method=True)
+        self.ListTasks = channel.unary_stream(
+                '/episode_broker.v1.BrokerService/ListTasks',
+                request_serializer=broker_dot_wire_dot_broker__pb2.ListTasksRequest.SerializeToString,
+                response_deserializer=broker_dot_wire_dot_broker__pb2.ListTasksResponse.FromString,
+                _registered_method=True)
 
 
 class BrokerServiceServicer(object):
@@ -161,6 +166,13 @@ class BrokerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListTasks(self, request, context):
+        """Sums up the journal's episodes by task. Admin token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BrokerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -213,6 +225,11 @@ def add_BrokerServiceServicer_to_server(servicer, server):
                     servicer.ListEpisodes,
                     request_deserializer=broker_dot_wire_dot_broker__pb2.ListEpisodesRequest.FromString,
                     response_serializer=broker_dot_wire_dot_broker__pb2.ListEpisodesResponse.SerializeToString,
+            ),
+            'ListTasks': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListTasks,
+                    request_deserializer=broker_dot_wire_dot_broker__pb2.ListTasksRequest.FromString,
+                    response_serializer=broker_dot_wire_dot_broker__pb2.ListTasksResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -486,6 +503,33 @@ class BrokerService(object):
             '/episode_broker.v1.BrokerService/ListEpisodes',
             broker_dot_wire_dot_broker__pb2.ListEpisodesRequest.SerializeToString,
             broker_dot_wire_dot_broker__pb2.ListEpisodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTasks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/episode_broker.v1.BrokerService/ListTasks',
+            broker_dot_wire_dot_broker__pb2.ListTasksRequest.SerializeToString,
+            broker_dot_wire_dot_broker__pb2.ListTasksResponse.FromString,
             options,
             channel_credentials,
             insecure,

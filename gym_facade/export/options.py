@@ -65,7 +65,7 @@ class ExportOptions(DialOptions):
     episode_api: bool = option(False, "", "for the server's own broker: play no AgentEnv task in the fast lane")
     reward: str = option("", "STEP", "for the server's own broker: the score that is the reward")
     capacity: Positive | None = option(None, "N", "for the server's own broker: most episodes at once")
-    replay: bool = option(False, "", "for the server's own broker: deploy a lost episode again and repeat its calls")
+    replay: bool = option(False, "", "for the server's own broker: rebuild lost episodes, and score recorded ones anew")
     job: Name = option("", "NAME", "the job of every Gym run (default: each run is a job of its own)")
     mcp: bool = option(False, "", "also serve each episode's tools over MCP")
     package: str = option("", "PATH|URL", "where Gym installs episode-broker from (default: where this copy came from)")

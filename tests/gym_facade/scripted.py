@@ -89,7 +89,7 @@ class _ScriptedEpisode:
             return Step(Output.unknown_tool(tool), 0, 0)
         return await self._broker.answer("step", Step(Output(f"ran {tool}"), seen + 1, 1), tool=tool, seen=seen)
 
-    async def verify(self, reply, **options):
+    async def verify(self, reply="", **options):
         return await self._broker.answer("verify", Verdict(1.0), **options)
 
     async def close(self, by_model=False):

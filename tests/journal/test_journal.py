@@ -150,7 +150,7 @@ def filled(folder, ages):
         events = [pb.Event(seeded={}), pb.Event(called={"call": {"arguments": os.urandom(1000)}}), pb.Event(ended={})]
         for mark, event in zip((SEED, OTHER, END), events, strict=True):
             event.at = time.time() - age
-            store.append([str(number), mark, event.SerializeToString()])
+            store.append([str(number), mark, event.SerializeToString(), None])
     return store
 
 
@@ -158,7 +158,7 @@ def kept_after_pruning(store, *bounds):
     while store.prune(*bounds):
         pass
     with contextlib.closing(store):
-        return sorted(int(each.episode) for each in store.episodes(pb.ListEpisodesRequest()))
+        return sorted(int(each.episode) for each in store.entries(since=0))
 
 
 def test_old_episodes_are_forgotten(tmp_path):
