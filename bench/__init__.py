@@ -1,1 +1,1 @@
-"""Load benchmarks of the broker beside its peers. docs/performance.md gives the method."""
+"""Load benchmarks of the broker beside its peers. docs/benchmarks.md gives the method."""

@@ -23,6 +23,7 @@ def _fleets(results: Results) -> str:
     broker_ms = results.median("saturation_rollout", "many_connections", "broker_cpu_ms")
     workshop_ms = results.median("workshop_at_once", "ours", "whole_cpu_ms")
     episode_mb = results.median("workshop_warm", "warm", "episode_mb")
+    ledger = partial(results.median, "fork_open", "fork")
 
     def memory(part, episodes):
         return opened(f"{part}_idle_mb") + opened(f"{part}_mb_per_1000") * episodes / 1000
@@ -37,16 +38,22 @@ def _fleets(results: Results) -> str:
                 f"{rate:.0f}",
                 f"{rate / nodes * facade_ms / 1000:.2f} cores, {memory('facade', episodes / nodes):.0f} MB",
                 f"{rate * broker_ms / 1000:.2f} cores, {memory('broker', episodes):.0f} MB",
-                f"{math.ceil(rate * workshop_ms / 1000):,} cores, {math.ceil(episodes * episode_mb / 1000):,} GB",
+                f"{_cores(math.ceil(rate * workshop_ms / 1000))}, {math.ceil(episodes * episode_mb / 1000):,} GB",
             ]
         )
     headings = ["GPU nodes", "Episodes in play", "Rollouts a second", "Each facade", "The broker", "Workshop's workers"]
     costs = (
         f"A rollout is taken to hold its slot for {ROLLOUT_SECONDS} s, and to cost {number(facade_ms)} ms of CPU in "
         f"the facade and {number(broker_ms)} ms in the broker. A workshop episode costs {number(workshop_ms)} ms "
-        f"of CPU and {number(episode_mb)} MB on its worker's host."
+        f"of CPU and {number(episode_mb)} MB on its worker's host. A ledger episode under `--sandbox fork` costs "
+        f"{number(ledger('whole_cpu_ms'))} ms and {number(ledger('episode_mb'))} MB, with "
+        f"{number(ledger('open_at_once'))} open at once."
     )
     return f"{markdown(headings, rows)}\n\n{costs}"
+
+
+def _cores(count: int) -> str:
+    return "1 core" if count == 1 else f"{count:,} cores"
 
 
 def _saturation(results: Results) -> str:
@@ -57,7 +64,7 @@ def _saturation(results: Results) -> str:
     return (
         f"**One broker fills a core at about {number(ceiling('call', 'many_connections'))} calls or {number(crowded)} "
         f"rollouts a second** over 64 client and 256 worker connections, which is {number(crowded * ROLLOUT_SECONDS)} "
-        f"such episodes in play. With one connection on each side, where batches are large, it is about "
-        f"{number(ceiling('call', 'few_connections'))} calls or {number(ceiling('rollout', 'few_connections'))} "
+        f"such episodes in play. With one client and one worker, which send many requests at a time, it is "
+        f"about {number(ceiling('call', 'few_connections'))} calls or {number(ceiling('rollout', 'few_connections'))} "
         "rollouts a second."
     )

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import pytest
 
-from bench.report import PAGE, publish
+from bench.report import DOCS, PAGES, publish
 from bench.results import LABELS, ROOT, WORKLOADS, Results, describe_machine
 
 UNLABELLED = ("cold", "warm", "one_pool", "half_pools", "one_worker", "four_workers", "empty_journal", "long_journal")
@@ -16,9 +16,19 @@ def python(*arguments):
     return subprocess.run([sys.executable, "-m", *arguments], cwd=ROOT, capture_output=True, text=True)
 
 
+def copy_of_pages(folder):
+    for name in PAGES:
+        shutil.copy(DOCS / name, folder)
+    return folder
+
+
+def read_pages(folder):
+    return [(folder / name).read_text() for name in PAGES]
+
+
 @pytest.mark.servers
 def test_a_quick_run_prints_its_targets_and_is_drawn_but_kept_out_of_the_docs(tmp_path):
-    results, page, before = tmp_path / "run.json", shutil.copy(PAGE, tmp_path), PAGE.read_text()
+    results, before = tmp_path / "run.json", read_pages(DOCS)
     options = ["--quick", "--ours", f"--results={results}", f"--basetemp={tmp_path / 'run'}"]
     run = python("pytest", "bench", "-k", "grpo_step", *options)
     assert run.returncode == 0, run.stdout
@@ -30,9 +40,10 @@ def test_a_quick_run_prints_its_targets_and_is_drawn_but_kept_out_of_the_docs(tm
     assert results.read_text() == saved
 
     assert "is not a full run" in python("bench.report", results).stderr
-    assert PAGE.read_text() == before
-    assert python("bench.report", results, "--page", page).returncode == 0
-    text = (tmp_path / PAGE.name).read_text()
+    assert read_pages(DOCS) == before
+    assert python("bench.report", results, "--docs", copy_of_pages(tmp_path)).returncode == 0
+    guide, text = read_pages(tmp_path)
+    assert "generated: misses -->\n\nNot run." in guide
     assert re.search(r"generated: grpo_step -->\n\n\|.*Ideal", text)
     assert "generated: rollout_256 -->\n\nNot run." in text
     assert (tmp_path / "performance/scheduling.png").read_bytes().startswith(b"\x89PNG")
@@ -53,15 +64,22 @@ def test_a_full_run_fills_every_marker_and_shows_a_missed_target(tmp_path):
     workloads = {name: {contender: rounds(2, 2, 2) for contender in (*LABELS, *UNLABELLED)} for name in WORKLOADS}
     workloads["rollout_256"] |= {"forwarder": rounds(11, 14, 90), "in_process": rounds(6, 7, 90)}
     workloads["workshop_at_once"] |= {"forwarder": rounds(7, 7, 7), "short_poll": rounds(12, 12, 12)}
-    page = tmp_path / PAGE.name
-    shutil.copy(PAGE, page)
-    publish(Results(describe_machine(), workloads=workloads), page)
+    publish(Results(describe_machine(), workloads=workloads), copy_of_pages(tmp_path))
 
-    text = re.sub(" +", " ", page.read_text())
-    assert "Not run." not in text
+    guide, text = (re.sub(" +", " ", page) for page in read_pages(tmp_path))
+    assert "Not run." not in guide + text
     assert all(f"generated: {name} -->" in text for name in WORKLOADS)
     assert "(c) ÷ ours | 7 | at least 6 | met |" in text
     assert "(b) ÷ ours | 3.50 | at least 4 | **MISSED** |" in text
     assert "the cheaper (c) ÷ ours (the goal is 5) | 3.50 | at least 4 | **MISSED** |" in text
     assert "(c) with a short poll ÷ ours | 6 | at least 3 | met |" in text
-    assert "about 2 calls" in text
+    assert "about 2 calls" in guide
+    assert "| Gym to OpenEnv | CPU for an empty rollout, 256 at once | 2 ms | 14 ms | 7.0 times ours |" in guide
+    assert "Gym to OpenEnv takes 3.50 times our CPU. The target is at least 4." in guide
+    assert "- CPU per rollout at 256: (b) ÷ ours: 3.50. The target is at least 4." in guide
+    assert guide.count("The target is") == text.count("**MISSED**")
+
+
+def test_the_pages_hold_the_committed_run(tmp_path):
+    publish(Results.load(DOCS / "performance/results.json"), copy_of_pages(tmp_path))
+    assert read_pages(tmp_path) == read_pages(DOCS), "run `python -m bench.report docs/performance/results.json`"
