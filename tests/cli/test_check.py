@@ -13,7 +13,7 @@ from tests.stack import BIN, PATIENCE
 from tests.upstreams import GYM_COUNTER, ROOT, free_port, gym_folder
 
 DOCS = (ROOT / "docs/sources.md").read_text()
-[GUESS] = re.findall(r"```python\n(# guess\.py.*?)```", DOCS, re.DOTALL)
+[GUESS] = re.findall(r"```python\n(# guess\.py.*?)```", (ROOT / "docs/python-source.md").read_text(), re.DOTALL)
 IN_A_WORKER = """
 import asyncio, sys
 
