@@ -6,7 +6,7 @@ halfway through one. So a `Connection`:
 - hangs up without a reply, which is how to tell Gym "later";
 - writes a reply's head and body together;
 - cancels the request in hand when the caller goes, and reports a cut that may have swallowed a reply;
-- refuses a request whose head never ends, which uvicorn would keep in memory;
+- cuts an overlong path short, and refuses a head that never ends: see `heads`;
 - gives up its descriptor when others wait for one: see `door`.
 
 It stands between asyncio's transport and uvicorn's protocol, and knows each only by asyncio's interfaces. The app
@@ -18,10 +18,11 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol, cast
 
-import httptools
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from gym_facade.heads import REFUSAL, HeadMeter
 
 KEEP_ALIVE = 75
 """Seconds. Gym's client keeps an idle connection for 15, and must be the one to close it."""
@@ -33,12 +34,6 @@ _REQUEST_GRACE = 10.0
 """Seconds for which a caller that is about to send a request may be silent before its connection counts as idle."""
 _REPLY_GRACE = 1.0
 """The same after a reply."""
-_MAX_HEAD_BYTES = 1 << 20
-_HEAD_TOO_LARGE = b"The request's path and headers are over 1 MiB."
-_HEAD_REFUSAL = (
-    b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain; charset=utf-8\r\nconnection: close\r\n"
-    b"content-length: %d\r\n\r\n%s" % (len(_HEAD_TOO_LARGE), _HEAD_TOO_LARGE)
-)
 
 
 class Entrance(Protocol):
@@ -69,7 +64,7 @@ class Connection(asyncio.Protocol):
         self.door: Entrance | None = None
         self._state = app_state | {_STATE_KEY: self}
         self._http: asyncio.Protocol = HttpToolsProtocol(app_state=self._state, **arguments)
-        self._head = _HeadMeter()
+        self._head = HeadMeter()
         self._handler: asyncio.Task[object] | None = None
         self._doubt: Callable[[], None] | None = None
         self._doubt_until = 0.0
@@ -134,9 +129,9 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._doubt = None  # a caller that sends its next request has read the last reply
         self._idle_from = time.monotonic() + _REQUEST_GRACE
-        self._http.data_received(data)
-        if self._head.measure(data) > _MAX_HEAD_BYTES:
-            self._transport.write(_HEAD_REFUSAL)
+        self._http.data_received(self._head.admitted(data))
+        if self._head.is_too_large:
+            self._transport.write(REFUSAL)
             self._transport.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -194,30 +189,3 @@ class _GatheringTransport:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
-
-
-class _HeadMeter:
-    """Follows a connection's requests with a parser that keeps nothing, to know when a head is arriving."""
-
-    __slots__ = ("_bytes", "_in_head", "_parser")
-
-    def __init__(self) -> None:
-        self._parser = httptools.HttpRequestParser(self)
-        self._in_head = True
-        self._bytes = 0
-
-    def measure(self, data: bytes) -> int:
-        """How much has come of a head that `data` leaves unfinished, or 0."""
-        try:  # noqa: SIM105 - a context manager costs more than the parsing
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            pass  # uvicorn has met the same, and answers it
-        self._bytes = self._bytes + len(data) if self._in_head else 0
-        return self._bytes
-
-    def on_message_begin(self) -> None:
-        self._in_head = True
-        self._bytes = 0
-
-    def on_headers_complete(self) -> None:
-        self._in_head = False

@@ -51,6 +51,9 @@ async def assert_one_line(stack, command, *words, **options):
         ((*SERVE, SOURCE, "--listen=7400"), ["HOST:PORT"]),
         (("episode-broker", "episodes", "--state-dir=tests"), ["no journal"]),
         (("episode-broker", "episodes", "--state-dir=tests", "--since=yesterday"), ["--since", "10m"]),
+        (("episode-broker", "episodes", "--failed", "--max-reward=0"), ["has no reward"]),
+        (("episode-broker", "tasks", "--state-dir=tests", "--since=1h", "--until=2h"), ["--until", "not later"]),
+        (("episode-broker", "tasks", "--state-dir=tests", "--every=weekly"), ["--every", "1d"]),
     ],
 )
 def test_a_mistake_is_one_line_with_its_cause_and_its_fix(exit_of, command, words):
@@ -82,7 +85,7 @@ async def test_a_port_in_use_is_one_line(stack):
 
 
 @pytest.mark.parametrize(
-    "command", ["status", "status --watch", "drain", "cancel e", "reload", "episodes", "warm b --split=all"]
+    "command", ["status", "status --watch", "drain", "cancel e", "reload", "episodes", "tasks", "warm b --split=all"]
 )
 def test_an_absent_broker_is_one_line(exit_of, capsys, command):
     address = f"127.0.0.1:{free_port()}"

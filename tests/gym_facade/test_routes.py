@@ -241,10 +241,10 @@ def test_a_verify_without_a_seed_is_an_episode_of_its_own_even_if_the_model_wrot
 
 
 @pytest.mark.parametrize(("options", "request_"), [({}, AFTER_A_CALL), ({"mcp": True}, VERIFY)])
-def test_a_verify_without_a_cookie_is_masked_if_its_rollout_may_have_called_tools(options, request_):
+def test_a_verify_without_a_cookie_is_masked_if_its_transcript_may_lack_calls(options, request_):
     with scripted_facade(**options) as (broker, http):
         assert_masked(http.post("/verify", json=request_).json(), Kind.LOST, "cookie")
-    assert broker.operations == []
+    assert "step" not in broker.operations
 
 
 @pytest.mark.parametrize(

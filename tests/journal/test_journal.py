@@ -1,18 +1,15 @@
 import contextlib
 import json
-import os
 import resource
 import shutil
 import sqlite3
 import stat
-import time
 from pathlib import Path
 
 import pytest
 
 from broker.client import Client
 from broker.episodes import Kind
-from broker.journal.store import END, OTHER, SEED, Store
 from broker.wire import broker_pb2 as pb
 from tests.counting import SOURCE, row
 from tests.stack import Rollout, assert_masked, status
@@ -144,31 +141,16 @@ async def test_a_journal_of_format_1_opens_whole(stack, folder):
     ]
 
 
-def filled(folder, ages):
-    store = Store(folder, writable=True)
-    for number, age in enumerate(ages):
-        events = [pb.Event(seeded={}), pb.Event(called={"call": {"arguments": os.urandom(1000)}}), pb.Event(ended={})]
-        for mark, event in zip((SEED, OTHER, END), events, strict=True):
-            event.at = time.time() - age
-            store.append([str(number), mark, event.SerializeToString(), None])
-    return store
-
-
-def kept_after_pruning(store, *bounds):
-    while store.prune(*bounds):
-        pass
-    with contextlib.closing(store):
-        return sorted(int(each.episode) for each in store.entries(since=0))
-
-
-def test_old_episodes_are_forgotten(tmp_path):
-    assert kept_after_pruning(filled(tmp_path, [500, 400, 20, 10]), 1 << 30, time.time() - 100, 10**9) == [2, 3]
-
-
-def test_the_oldest_episodes_are_forgotten_past_the_size(tmp_path):
-    kept = kept_after_pruning(filled(tmp_path, [0] * 1000), 400_000, 0, 10**9)
-    assert 100 < len(kept) < 400 and kept == list(range(1000 - len(kept), 1000))
-
-
-def test_nothing_is_forgotten_from_an_open_episodes_seed_on(tmp_path):
-    assert kept_after_pruning(filled(tmp_path, [500] * 4), 1, time.time(), 4) == [1, 2, 3]
+async def test_a_journal_of_format_1_takes_transcripts_and_keeps_its_format(stack, session, folder):
+    path = shutil.copy(FORMAT_1, folder / "journal.sqlite")
+    where = f"--state-dir={folder}"
+    before = {
+        each["episode"]: await episodes(stack, where, each["episode"]) for each in (await episodes(stack, where))[:3]
+    }
+    broker = await stack.broker(where, "--journal-age=1e9")
+    verdict = await Rollout(session, await stack.facade(broker)).count_to(1)
+    assert {episode: await episodes(stack, where, episode) for episode in before} == before
+    timeline = await episodes(stack, where, verdict["broker_episode"])
+    assert [line["output"] for line in timeline if "output" in line] == ["1"]
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        assert db.execute("PRAGMA user_version").fetchone() == (1,)

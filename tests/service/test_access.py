@@ -46,7 +46,7 @@ async def test_each_token_opens_only_its_own_rpcs(stack):
     for role, expected in {
         "client": {"Play", "Describe", "Status", "Warm"},
         "worker": {"Work", "Fetch"},
-        "admin": {"Describe", "Status", "Warm", "Reload", "ListEpisodes", "Cancel", "Drain"},
+        "admin": {"Describe", "Status", "Warm", "Reload", "ListEpisodes", "ListTasks", "Cancel", "Drain"},
     }.items():
         rpcs = sorted(RPCS, key=lambda rpc: rpc.endswith("Drain"))
         denied = {rpc for rpc in rpcs if await refusal(broker, rpc, TOKENS[role]) == grpc.StatusCode.PERMISSION_DENIED}

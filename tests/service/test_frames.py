@@ -68,7 +68,10 @@ def test_no_frame_from_a_client_breaks_its_stream_or_the_broker(served, frames):
 
 
 @seeded
-@given(rpc=st.sampled_from(["Play", "Work", "Describe", "Status", "Warm", "ListEpisodes"]), raw=st.binary(max_size=30))
+@given(
+    rpc=st.sampled_from(["Play", "Work", "Describe", "Status", "Warm", "ListEpisodes", "ListTasks"]),
+    raw=st.binary(max_size=30),
+)
 def test_bytes_that_are_no_message_end_only_their_own_call(served, rpc, raw):
     served.stack.expected_error = "DecodeError"  # which gRPC logs before any code of ours runs
 
