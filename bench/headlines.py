@@ -37,6 +37,8 @@ _CHOICES = (
          "journal", "cpu_ms", "ms", "replay", "ours"),
     Pair("The journal, against `--no-journal`", "CPU for an empty rollout",
          "journal", "cpu_ms", "ms", "ours", "no_journal"),
+    Pair("Transcripts, against `--no-transcripts`", "CPU for a rollout with 16 KB of outputs",
+         "transcripts", "cpu_ms", "ms", "ours", "no_transcripts"),
     Pair("Warm episodes", "Time from a workshop seed to its first answer",
          "workshop_warm", "first_call_ms", "ms", "warm", "cold"),
     Pair("One pool, against half of it for each job", "Time until a large and a small job end",

@@ -28,11 +28,11 @@ class Tally:
         if seconds := deploy_seconds(self._split, self._index):
             await asyncio.sleep(seconds)
 
-    async def add(self, seconds: float = 0) -> str:
+    async def add(self, seconds: float = 0, width: int = 0) -> str:
         if seconds:
             await asyncio.sleep(seconds)
         self._calls += 1
-        return str(self._calls)
+        return str(self._calls).rjust(width)
 
     @property
     def reward(self) -> float:
