@@ -72,6 +72,8 @@ class Collected:
     rollouts: list[dict]
     metrics: list[dict]
     """What `/aggregate_metrics` answered, for each agent."""
+    path: Path
+    """The rollouts file, which lacks the masked ones of the legacy flow."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Gym:
     root: Path
     head_port: int
     session: Session
+    config: Sequence[str]
+    """The arguments that say which servers it runs."""
 
     def collect(self, rows: Sequence[dict], *routing: str, progress: Callable[[int], None] | None = None) -> Collected:
         """`gym eval run`. `progress` is told, again and again, how many rollouts have ended."""
@@ -103,7 +107,18 @@ class Gym:
         rollouts = sorted(read_rows(output) + read_rows(masked), key=lambda rollout: rollout["_ng_task_index"])
         if len(rollouts) != len(rows):
             raise run.failure(f"collected {len(rollouts)} of {len(rows)} rollouts")
-        return Collected(rollouts, json.loads((folder / "rollouts_aggregate_metrics.json").read_text()))
+        return Collected(rollouts, json.loads((folder / "rollouts_aggregate_metrics.json").read_text()), output)
+
+    def reverify(self, collected: Collected) -> list[dict]:
+        """`gym eval reverify`, which starts servers of its own."""
+        output = Path(tempfile.mkdtemp(dir=self.ground.scratch), "again.jsonl")
+        inputs = collected.path.with_name("rollouts_materialized_inputs.jsonl")
+        command = [self.ground.venv / "bin/gym", "eval", "reverify", "--inputs", inputs, "--rollouts", collected.path]
+        command += ["-o", output, *self.config, *_head(_free_port())]
+        with self.ground.run("gym eval reverify", command, self.root) as run:
+            run.wait_for(lambda: run.popen.poll() == 0)
+        rollouts = read_rows(output) + read_rows(output.with_name("again_failures.jsonl"))
+        return sorted(rollouts, key=lambda rollout: rollout["_ng_task_index"])
 
 
 def read_rows(path: Path) -> list[dict]:
@@ -170,11 +185,12 @@ def running_gym(
             "policy_model_name": "scripted",
         }
         port = _free_port()
-        command = [venv / "bin/gym", "env", "start", *(f"--config={config}" for config in (*configs, _MODEL_CONFIG))]
-        command += [*_head(port), *(f"+{key}={value}" for key, value in settings.items()), *overrides]
+        config = [f"--config={path}" for path in (*configs, _MODEL_CONFIG)]
+        config += [*(f"+{key}={value}" for key, value in settings.items()), *overrides]
+        command = [venv / "bin/gym", "env", "start", *config, *_head(port)]
         with ground.run("gym env start", command, root) as started:
             started.wait_for(lambda: "servers ready!" in started.output)  # only Gym 0.7 has a route that says so
-            yield Gym(ground, root, port, started)
+            yield Gym(ground, root, port, started, config)
 
 
 def _head(port: int) -> list[str]:
