@@ -18,8 +18,8 @@ from broker.client import BrokerAbsent, Client
 from broker.client.options import DialOptions
 from broker.console.options import JsonOptions, option, read_options
 from broker.console.text import printable
-from broker.monitor.terminal import draw
-from broker.monitor.view import view_of
+from broker.episodes import choose_bundle
+from broker.monitor.terminal import MOST_IN_FULL, draw
 from broker.wire import broker_pb2 as pb
 
 _INTERVAL = 1.0
@@ -27,6 +27,9 @@ _INTERVAL = 1.0
 
 class StatusOptions(JsonOptions, DialOptions):
     watch: bool = option(False, "", "keep it up to date")
+    detail: str = option(
+        "", "NAME", f"show this bundle's tables (default: every bundle's, up to {MOST_IN_FULL} bundles)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -37,14 +40,16 @@ async def _show(options: StatusOptions) -> None:
     client = options.admin()
     console = Console()
     status = await client.status()
+    if options.detail and not options.as_json:
+        choose_bundle(options.detail, [bundle["name"] for bundle in status["bundles"]])
     if options.watch and options.as_json:
         await _print_lines(client, status)
     elif options.watch:
-        await _keep_drawing(client, status, console)
+        await _keep_drawing(client, status, options.detail, console)
     elif options.as_json:
         print(json.dumps(status, indent=2))
     else:
-        console.print(_drawn(status, console))
+        console.print(_drawn(status, options.detail, console))
 
 
 async def _print_lines(client: Client, first: dict[str, Any]) -> None:
@@ -55,13 +60,14 @@ async def _print_lines(client: Client, first: dict[str, Any]) -> None:
             print(json.dumps(status), flush=True)
 
 
-async def _keep_drawing(client: Client, first: dict[str, Any], console: Console) -> None:
+async def _keep_drawing(client: Client, first: dict[str, Any], detail: str, console: Console) -> None:
     """In place on a terminal, and one frame after another elsewhere."""
     with contextlib.ExitStack() as stack:
         live = stack.enter_context(Live(console=console, auto_refresh=False)) if console.is_interactive else None
         async for status in _following(client, first):
             heading = Text(f"{printable(client.address)} at {time.strftime('%H:%M:%S')}", "dim")
-            frame = Group(heading, Text(_away(client), "bold red") if status is None else _drawn(status, console))
+            body = Text(_away(client), "bold red") if status is None else _drawn(status, detail, console)
+            frame = Group(heading, body)
             if live:
                 live.update(frame, refresh=True)
             else:
@@ -87,5 +93,5 @@ def _away(client: Client) -> str:
     return f"no broker answers at {printable(client.address)}. Waiting for it to come back."
 
 
-def _drawn(status: dict[str, Any], console: Console) -> Group:
-    return draw(view_of(ParseDict(status, pb.StatusResponse())), console.width)
+def _drawn(status: dict[str, Any], detail: str, console: Console) -> Group:
+    return draw(ParseDict(status, pb.StatusResponse()), console.width, detail)

@@ -32,7 +32,8 @@ class Client:
     """Use as `async with Client(address) as client`. It reconnects by itself, and may start before its broker.
 
     `timeout` is how long a request waits for a broker that is away before its episode is masked. `max_held` and
-    `max_waiting` are for relays of HTTP, and are described at `Hello` in the proto.
+    `max_waiting` are for relays of HTTP, and are described at `Hello` in the proto. With `probe`, its episodes are
+    played only to learn of their tasks, and the broker leaves them out of its results.
     """
 
     def __init__(
@@ -44,11 +45,13 @@ class Client:
         timeout: float = BROKER_TIMEOUT,
         max_held: int = 0,
         max_waiting: int = 0,
+        probe: bool = False,
     ) -> None:
         self.address = address
         self.job = job
         self._credentials = credentials or Credentials()
         self._timeout = timeout
+        self._probe = probe
         self._link = Link(address, self._credentials, timeout, max_held, max_waiting, codec.valid(job))
         self._habits = Habits()
 
@@ -84,9 +87,10 @@ class Client:
         its verdict. `row` is for a Gym server, which has no splits.
         """
         episode = self.episode(new_episode_id())
+        task = Task(split, index, task_id, row=row, digest=task_digest)
         try:
             try:
-                await episode.seed(bundle, self.job, Task(split, index, task_id, row=row, digest=task_digest))
+                await episode.seed(bundle, self.job, task, probe=self._probe)
             except EpisodeFailed as failed:
                 episode.give_up(failed.failure)
             yield episode

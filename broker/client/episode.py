@@ -114,6 +114,7 @@ class Episode:
         resends: bool = False,
         attempt: Attempt | None = None,
         implied: bool = False,
+        probe: bool = False,
     ) -> Sequence[str]:
         """Returns the names of the bundle's reward components, as far as the broker knows them."""
         reference = pb.Task(
@@ -131,6 +132,7 @@ class Episode:
             resends=resends,
             attempt=codec.encode_attempt(attempt),
             implied=implied,
+            probe=probe,
         )
         frame = pb.Request(episode=self.id, seed=seed)
         try:

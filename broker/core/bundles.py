@@ -30,6 +30,8 @@ class Served:
         self.version = version
         self.version_name = version.name
         self.pooled = pool.add_bundle(name, _limits(table, in_groups=False))
+        self.own_settings: frozenset[str] = frozenset()
+        """The settings that its table in the config has for itself, on which a flag has no effect."""
         self.results = results
         """Of all the bundle's versions."""
         self.index: TaskIndex | None = None
@@ -64,8 +66,9 @@ class Served:
     def wants_whole(self) -> bool:
         return self.index is None or self.index.catalog.whole_rows
 
-    def configure(self, table: BundleTable) -> None:
+    def configure(self, table: BundleTable, own_settings: Iterable[str]) -> None:
         self.table = table
+        self.own_settings = frozenset(own_settings)
         self.retiring = False
         self._set_limits()
 

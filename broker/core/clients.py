@@ -130,9 +130,16 @@ class Clients:
             self._pass_on(stream, episode, close, needs_slot=False)
             return
         if self._loop.verdicts.get(frame.episode) is None:
-            self._loop.end_unopened(frame.episode, codec.masked(failure))
+            self._end_unknown(frame.episode, failure)
         self._loop.verdicts.close(frame.episode)
         self._loop.outbox.send_last(stream.port, _done(frame))
+
+    def _end_unknown(self, episode_id: str, failure: Failure) -> None:
+        """A client closes whatever it masks itself, such as an episode that a restart has made the broker forget."""
+        verdict = codec.masked(failure)
+        self._loop.end_unopened(episode_id, verdict)
+        if failure.kind != Kind.CLOSED:
+            self._loop.strays.add(episode_id, DEFAULT_JOB, verdict, self._loop.now)
 
     def _abandon(self, stream: ClientStream, frame: pb.Request) -> None:
         if episode := self._loop.episodes.get(frame.episode):
@@ -188,7 +195,7 @@ class Clients:
         seeded = pb.Seeded(
             seed=seed, fingerprint=served.version.fingerprint, version=served.version_name, replay=served.table.replay
         )
-        return loop.open(served, pooled, Play(seeded, served, loop.clients, loop.now))
+        return loop.open(served, pooled, Play(seeded, served, loop.clients, loop.now), is_probe=seed.probe)
 
     def _served(self, seed: pb.Seed) -> Served:
         """Also names the bundle in the seed, for the journal."""

@@ -12,14 +12,16 @@ from broker.core.aggregates import Aggregates
 from broker.core.bundles import Bundles, Served
 from broker.core.client_stream import ClientStream
 from broker.core.clients import Clients
+from broker.core.evidence import note_holdup
 from broker.core.loop import EffectLoop
 from broker.core.ports import JournalPort
 from broker.core.recovery import LastRun, recover
 from broker.core.results import Results
 from broker.core.stalls import lend_stalled_slots
-from broker.core.status import note_limit, status_of
+from broker.core.status import status_of
 from broker.core.workers import BundleWorkers, Member, WorkerPort, outdated
 from broker.episodes import MAX_NAME_LENGTH, BrokerError, Failure, Kind, TaskIndex
+from broker.monitor.trouble import IncidentKind
 from broker.play.play import Play
 from broker.pool.pool import MAX_WAITING, Pool
 from broker.pool.queue import Share
@@ -39,6 +41,8 @@ class Core:
         self.versions: list[BundleWorkers] = []
         """Of every version: current, on trial, or finishing its episodes."""
         self.job_timeout = JOB_TIMEOUT
+        self.busy_hosts: frozenset[str] = frozenset()
+        """Those that are known to be short of CPU."""
         self._journal = journal
         self._worker_timeout = worker_timeout
         self._loop = EffectLoop(self.pool, journal)
@@ -57,7 +61,8 @@ class Core:
 
     def status(self, now: float) -> pb.StatusResponse:
         bundles = [(current, self.versions_of(name)) for name, current in self.workers.items()]
-        return status_of(self._loop, bundles, now, draining=self.draining, journal_error=self._journal.error)
+        journal_error = self._journal.error
+        return status_of(self._loop, bundles, self.busy_hosts, now, draining=self.draining, journal_error=journal_error)
 
     def tasks_of(self, bundle: str) -> tuple[Served, TaskIndex]:
         served = self.bundles.named(bundle)
@@ -101,9 +106,16 @@ class Core:
         self.job_timeout = options.job_timeout
         for served in (workers.served for workers in self.versions):
             if served.name in settings.bundles:
-                served.configure(settings.bundles[served.name])
+                own = options.bundles.get(served.name)
+                served.configure(settings.bundles[served.name], own.model_fields_set if own else ())
             else:
                 served.retire()
+
+    def reloaded(self, changes: str, now: float) -> None:
+        self._loop.incidents.note(IncidentKind.RELOADED, now, detail=changes)
+
+    def reload_refused(self, cause: str, now: float) -> None:
+        self._loop.incidents.note(IncidentKind.RELOAD_REFUSED, now, detail=cause)
 
     def reject(self, versions: Iterable[BundleWorkers], now: float) -> None:
         """They were on trial, and could not start."""
@@ -228,8 +240,9 @@ class Core:
             for name, current in self.workers.items():
                 stand_ins.tend(self.versions_of(name), current, elapsed)
         with self._loop.event(now):
-            for served in (workers.served for workers in self.versions):
-                note_limit(self.pool, served, elapsed, now)
+            for workers in self.versions:
+                served = workers.served
+                note_holdup(self.pool, workers, self.busy_hosts, elapsed, now)
                 if self.draining or served.retiring or self.bundles[served.name] is not served:
                     self.pool.cool(served.pooled)
                 if served.is_gym_server:

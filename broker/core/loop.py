@@ -17,10 +17,13 @@ from typing import NamedTuple, Self, assert_never
 
 from broker.core.bundles import Served
 from broker.core.client_stream import ClientStream
+from broker.core.incidents import Incidents
 from broker.core.outbox import Outbox
 from broker.core.ports import JournalPort, StreamPort
+from broker.core.results import Results
 from broker.core.verdicts import MaskLog, Verdicts
 from broker.episodes import Failure, Kind
+from broker.monitor.trouble import IncidentKind
 from broker.play.effects import (
     Acquit,
     Attend,
@@ -53,6 +56,8 @@ class OpenEpisode:
     served: Served
     pooled: PooledEpisode
     play: Play
+    is_probe: bool
+    """It is left out of the results."""
     ticket: int = 0
     """Of its last binding entry in the journal."""
 
@@ -69,6 +74,9 @@ class EffectLoop:
         self.pool = pool
         self.outbox = Outbox(journal)
         self.verdicts = Verdicts(journal)
+        self.incidents = Incidents()
+        self.strays = Results()
+        """Of episodes that belong to no bundle."""
         self.now = 0.0
         """The time of the event in progress."""
         self.episodes: dict[str, OpenEpisode] = {}
@@ -114,8 +122,8 @@ class EffectLoop:
         for effect in effects:
             self._effects.append((episode, effect))
 
-    def open(self, served: Served, pooled: PooledEpisode, play: Play) -> OpenEpisode:
-        episode = OpenEpisode(served, pooled, play)
+    def open(self, served: Served, pooled: PooledEpisode, play: Play, *, is_probe: bool) -> OpenEpisode:
+        episode = OpenEpisode(served, pooled, play, is_probe)
         self.episodes[pooled.id] = episode
         return episode
 
@@ -131,8 +139,12 @@ class EffectLoop:
         self._journal.append(episode_id, pb.Event(seeded=pb.Seeded(seed=seed, version=verdict.version)))
         self.end_unopened(episode_id, verdict)
         self._mask_log.note(verdict.failure, episode_id, seed.bundle, seed.job, self.now)
-        if served:
-            served.results.add(seed.job, verdict, self.now)
+        self.count_unopened(episode_id, seed, served, verdict)
+
+    def count_unopened(self, episode_id: str, seed: pb.Seed, served: Served | None, verdict: pb.Verdict) -> None:
+        if not seed.probe:
+            results = served.results if served else self.strays
+            results.add(episode_id, seed.job, verdict, self.now)
 
     def deployed(self, slot: Slot, deployment: Deployment) -> None:
         self._deployments[slot] = deployment
@@ -197,6 +209,7 @@ class EffectLoop:
             case SetAside():
                 self.pool.set_aside(pooled)
             case Requeue():
+                self.incidents.note(IncidentKind.REPLAYED, self.now, bundle=episode.served.name, episode=pooled.id)
                 self.pool.requeue(pooled, self.now, company=effect.company)
             case GiveWay():
                 self.pool.give_way(pooled, self.now)
@@ -241,7 +254,8 @@ class EffectLoop:
         served = episode.served
         pooled = episode.pooled
         self.verdicts.keep(pooled.id, end.verdict, closed=end.closed)
-        served.results.add(pooled.job, end.verdict, self.now, episode.play)
+        if not episode.is_probe:
+            served.results.add(pooled.id, pooled.job, end.verdict, self.now, episode.play)
         if end.verdict.HasField("failure"):
             self._mask_log.note(end.verdict.failure, pooled.id, served.name, pooled.job, self.now)
         else:

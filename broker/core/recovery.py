@@ -4,9 +4,11 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from broker.core.bundles import Served
 from broker.core.loop import EffectLoop
 from broker.core.workers import BundleWorkers
 from broker.episodes import Failure, Kind
+from broker.monitor.trouble import IncidentKind
 from broker.play.play import Play
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
@@ -30,10 +32,19 @@ def recover(loop: EffectLoop, versions: Sequence[BundleWorkers], last_run: LastR
             verdict = codec.masked(failure, workers.served.components if workers else ())
             verdict.version = entries[0].seeded.version
             loop.end_unopened(episode_id, verdict)
+            seed = entries[0].seeded.seed
+            loop.count_unopened(episode_id, seed, _any_version_of(seed.bundle, versions), verdict)
         elif workers:
             _restore(loop, workers, episode_id, entries)
+    outcome = ""
     if last_run.open_episodes:
-        log.info("took back %d of the %d episodes that were open", len(loop.episodes), len(last_run.open_episodes))
+        outcome = f"took back {len(loop.episodes)} of the {len(last_run.open_episodes)} episodes that were open"
+        log.info("%s", outcome)
+    loop.incidents.note(IncidentKind.STARTED, loop.now, detail=outcome)
+
+
+def _any_version_of(bundle: str, versions: Sequence[BundleWorkers]) -> Served | None:
+    return next((workers.served for workers in versions if workers.served.name == bundle), None)
 
 
 def _version_of(seeded: pb.Seeded, versions: Sequence[BundleWorkers]) -> BundleWorkers | None:
@@ -64,7 +75,8 @@ def _restore(loop: EffectLoop, workers: BundleWorkers, episode_id: str, entries:
     slot = (workers.enrol(placed.worker).worker, placed.slot) if placed else None
     task = codec.decode_reference(seed.task)
     pooled = loop.pool.restore(served.pooled, episode_id, seed.job, task, slot, loop.now, codec.decode_attempt(seed))
-    loop.open(served, pooled, Play.restored(entries, served, loop.clients, loop.now, placed=placed is not None))
+    play = Play.restored(entries, served, loop.clients, loop.now, placed=placed is not None)
+    loop.open(served, pooled, play, is_probe=seed.probe)
 
 
 def _last_place(entries: list[pb.Event]) -> pb.Placed | None:

@@ -2,9 +2,12 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from broker.core.holdups import Holdups
+from broker.core.recent_masks import RecentMasks
 from broker.episodes import MAX_NAME_LENGTH, Kind
-from broker.monitor.advice import Limit
+from broker.monitor.trouble import LATELY
 from broker.play.phases import by_phase, no_time
 from broker.play.play import Play
 from broker.wire import broker_pb2 as pb
@@ -13,9 +16,15 @@ MAX_JOBS = 64
 _OUR_KINDS = frozenset(Kind)
 _MAX_OTHER_KINDS = 16
 _RECENT_EPISODES = 50
-_RECENT_SECONDS = 300.0
-_RECENT_QUEUEING = 10.0
-"""Seconds with a queue over which its causes are weighed."""
+
+
+class _Masks(NamedTuple):
+    """Those of one kind, and the latest of them."""
+
+    total: int
+    reason: str
+    episode: str
+    at: float
 
 
 @dataclass(slots=True)
@@ -24,20 +33,19 @@ class Tally:
     reward: float = 0.0
     calls: int = 0
     replays: int = 0
-    masked: dict[str, tuple[int, str]] = field(default_factory=dict)
-    """How many, and the latest reason, by kind."""
+    masked: dict[str, _Masks] = field(default_factory=dict)
+    """By kind."""
+    recent_masks: RecentMasks = field(default_factory=RecentMasks)
     seconds: list[float] = field(default_factory=no_time)
     recent: list[float] = field(default_factory=no_time)
     timed: int = 0
     timed_at: float = 0.0
 
-    def add(self, verdict: pb.Verdict, spent: list[float], calls: int, replays: int, now: float) -> None:
+    def add(self, episode: str, verdict: pb.Verdict, spent: list[float], calls: int, replays: int, now: float) -> None:
         self.calls += calls
         self.replays += replays
         if verdict.HasField("failure"):
-            kind = self._bounded(verdict.failure.kind[:MAX_NAME_LENGTH])
-            count, _ = self.masked.get(kind, (0, ""))
-            self.masked[kind] = count + 1, verdict.failure.reason
+            self._add_mask(episode, verdict.failure, now)
         else:
             self.scored += 1
             self.reward += verdict.reward / self.scored - self.reward / self.scored  # which cannot overflow
@@ -50,19 +58,38 @@ class Tally:
             for phase, seconds in enumerate(spent):
                 self.recent[phase] += (seconds - self.recent[phase]) / self.timed
 
+    def _add_mask(self, episode: str, failure: pb.Failure, now: float) -> None:
+        kind = self._bounded(failure.kind[:MAX_NAME_LENGTH])
+        earlier = self.masked[kind].total if kind in self.masked else 0
+        self.masked[kind] = _Masks(earlier + 1, failure.reason, episode, now)
+        if kind != Kind.CLOSED:  # somebody asked for that, so it is no trouble
+            self.recent_masks.add(self.scored, now)
+
     def _bounded(self, kind: str) -> str:
         known = kind in _OUR_KINDS or kind in self.masked
         return kind if known or len(self.masked.keys() - _OUR_KINDS) < _MAX_OTHER_KINDS else "other"
 
     def lately(self, now: float) -> dict[str, float]:
         """Mean seconds by phase, or nothing if no episode has ended for a while."""
-        return by_phase(self.recent) if self.timed and now - self.timed_at < _RECENT_SECONDS else {}
+        return by_phase(self.recent) if self.timed and now - self.timed_at < LATELY else {}
 
-    def usage(self) -> pb.Usage:
+    def usage(self, now: float) -> pb.Usage:
+        masked = [
+            pb.Masked(
+                kind=kind,
+                count=masks.total,
+                latest_reason=masks.reason,
+                latest_episode=masks.episode,
+                latest_ago=now - masks.at,
+            )
+            for kind, masks in sorted(self.masked.items())
+        ]
         return pb.Usage(
             scored=self.scored % 2**32,
             mean_reward=self.reward,
-            masked=[pb.Masked(kind=kind, count=n, latest_reason=why) for kind, (n, why) in sorted(self.masked.items())],
+            masked=masked,
+            last_episodes=self.recent_masks.of_last_episodes(self.scored),
+            last_minutes=self.recent_masks.of_last_minutes(self.scored, now),
             seconds=by_phase(self.seconds),
             recent_seconds=by_phase(self.recent),
             calls=self.calls % 2**32,
@@ -74,20 +101,13 @@ class Results:
     def __init__(self) -> None:
         self.total = Tally()
         self.jobs: OrderedDict[str, Tally] = OrderedDict()
-        self._limits: dict[Limit, float] = {}
+        self.holdups = Holdups()
 
-    @property
-    def limit(self) -> Limit | None:
-        """What has mostly held the queue back of late. It outlasts the queue, so a finished step can be explained."""
-        return max(self._limits, key=self._limits.__getitem__, default=None)
+    def of_job(self, job: str) -> Tally:
+        return self.jobs.get(job) or Tally()
 
-    def note_limit(self, limit: Limit, elapsed: float) -> None:
-        for earlier in self._limits:
-            self._limits[earlier] /= 1 + elapsed / _RECENT_QUEUEING
-        self._limits[limit] = self._limits.get(limit, 0) + elapsed
-
-    def add(self, job: str, verdict: pb.Verdict, now: float, play: Play | None = None) -> None:
-        """There is no play for a seed that was masked at once."""
+    def add(self, episode: str, job: str, verdict: pb.Verdict, now: float, play: Play | None = None) -> None:
+        """There is no play for an episode that was masked at its seed, or by a restart."""
         spent = play.stopwatch.read(now) if play else no_time()
         calls = len(play.calls.records) if play else 0
         replays = play.replays if play else 0
@@ -97,4 +117,4 @@ class Results:
                 self.jobs.popitem(last=False)
         self.jobs.move_to_end(job)
         for tally in (self.total, self.jobs[job]):
-            tally.add(verdict, spent, calls, replays, now)
+            tally.add(episode, verdict, spent, calls, replays, now)

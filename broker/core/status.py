@@ -2,30 +2,41 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Sequence
 
-from broker.core.bundles import Served
-from broker.core.loop import EffectLoop, OpenEpisode
-from broker.core.results import MAX_JOBS, Tally
+from broker.core.evidence import evidence_of
+from broker.core.loop import EffectLoop
+from broker.core.results import MAX_JOBS
 from broker.core.workers import BundleWorkers
-from broker.monitor.advice import Evidence, Limit, advise, forsaken_after
-from broker.play.phases import Phase, by_phase, no_time
-from broker.play.play import Play
+from broker.episodes import Task
+from broker.monitor.advice import advise, condition_of
+from broker.monitor.trouble import by_bundle
 from broker.pool.pool import Pool
 from broker.pool.state import Bundle, SlotState
+from broker.values import valid
 from broker.wire import broker_pb2 as pb
+from broker.workers.launcher import Health
+
+_FAILING_TASKS_NAMED = 3
 
 
 def status_of(
     loop: EffectLoop,
-    bundles: Iterable[tuple[BundleWorkers, list[BundleWorkers]]],
+    bundles: Sequence[tuple[BundleWorkers, list[BundleWorkers]]],
+    busy_hosts: Container[str],
     now: float,
     *,
     draining: bool,
     journal_error: str,
 ) -> pb.StatusResponse:
     """Each bundle is given as its current version and all its versions."""
-    status = pb.StatusResponse(draining=draining, total_capacity=_or_zero(loop.pool.total), journal_error=journal_error)
+    status = pb.StatusResponse(
+        draining=draining,
+        total_capacity=_or_zero(loop.pool.total),
+        journal_error=journal_error,
+        incidents=loop.incidents.newest_first(now),
+        strays=loop.strays.total.usage(now),
+    )
     for current, versions in bundles:
         for workers in versions:
             _add_workers(status, workers)
@@ -35,15 +46,18 @@ def status_of(
                 bundle.earlier_versions[served.version_name] = sum(
                     each.episodes for each in served.pooled.lanes.values()
                 )
-        busiest = max((workers.served for workers in versions), key=lambda served: served.pooled.held)
-        bundle.advice = advise(bundle, status, _evidence(busiest, loop.episodes, now))
         status.bundles.append(bundle)
+    for facts, (_, versions) in zip(by_bundle(status), bundles, strict=True):
+        busiest = max(versions, key=lambda workers: workers.served.pooled.held)
+        facts.bundle.advice = advise(facts, evidence_of(loop, busiest, busy_hosts, now))
+        facts.bundle.condition = condition_of(facts)
     return status
 
 
 def _add_workers(status: pb.StatusResponse, workers: BundleWorkers) -> None:
     for member in workers.members.values():
         worker = member.worker
+        health = workers.health(worker.id)
         status.workers.add(
             id=worker.id,
             bundle=workers.served.name,
@@ -51,47 +65,26 @@ def _add_workers(status: pb.StatusResponse, workers: BundleWorkers) -> None:
             host=worker.host,
             pid=member.pid,
             slots=worker.size,
-            held=len(worker.held),
-            health=workers.health(worker.id),
+            held=worker.taken,
+            health=health,
+            silent_for=workers.silent_for(member) if health is Health.SILENT else 0,
         )
-
-
-def note_limit(pool: Pool, served: Served, elapsed: float, now: float) -> None:
-    """Call on every tick, so that the cause of a queue is still known when the queue has gone."""
-    limit = _limit(pool, served.pooled, now) if served.pooled.waiting else None
-    if limit:
-        served.results.note_limit(limit, elapsed)
-
-
-def _limit(pool: Pool, bundle: Bundle, now: float) -> Limit | None:
-    if not any(worker.usable for worker in bundle.workers.values()):
-        return Limit.NO_WORKER
-    if not bundle.queue.contenders():
-        return Limit.JOB_CAP if any(lane.in_line for lane in bundle.lanes.values()) else None
-    if bundle.family.ceiling.slots < bundle.capacity:
-        return Limit.SOURCE
-    if bundle.family.held >= bundle.limits.capacity:
-        return Limit.CAPACITY
-    if pool.held >= pool.total:
-        return Limit.TOTAL_CAPACITY
-    if bundle.held >= bundle.capacity:
-        return Limit.WORKER_SLOTS
-    return None if bundle.is_backing_off(now) else Limit.MAX_DEPLOYS
 
 
 def _bundle(pool: Pool, workers: BundleWorkers, now: float) -> pb.BundleStatus:
     served = workers.served
     pooled = served.pooled
-    total = served.results.total.usage()
+    total = served.results.total.usage(now)
     in_use = [each for each in pooled.family.versions if each is pooled or each.lanes or each.held]
     playing = [name for each in in_use for name in each.lanes]
     names = list(dict.fromkeys([*playing, *reversed(served.results.jobs)]))[:MAX_JOBS]
-    jobs = {name: (served.results.jobs.get(name) or Tally()).usage() for name in sorted(names)}
+    jobs = {name: served.results.of_job(name).usage(now) for name in sorted(names)}
     for usage in (total, *jobs.values()):
         usage.slots.update(dict.fromkeys(map(str, SlotState), 0))
     for version in in_use:
         _count_slots(version, total, jobs, now)
         _count_queue(version, total, jobs, now)
+    stubborn = [failing for version in in_use for failing in version.retries.stubborn()]
     return pb.BundleStatus(
         name=served.name,
         version=served.version_name,
@@ -102,6 +95,11 @@ def _bundle(pool: Pool, workers: BundleWorkers, now: float) -> pb.BundleStatus:
             for name, usage in jobs.items()
         ],
         failing=workers.start_failure or _failing(pooled),
+        failing_task_count=len(stubborn),
+        failing_tasks=[
+            pb.FailingTask(name=_name_of(each.task), first_ago=now - each.since, latest_reason=each.failure.reason)
+            for each in stubborn[:_FAILING_TASKS_NAMED]
+        ],
         source_full=pooled.family.ceiling.slots < pooled.capacity,
         retiring=served.retiring,
         idle_timeout=served.table.idle_timeout,
@@ -109,22 +107,37 @@ def _bundle(pool: Pool, workers: BundleWorkers, now: float) -> pb.BundleStatus:
 
 
 def _failing(bundle: Bundle) -> str:
-    failure = bundle.retries.stubborn_failure
+    """A few broken tasks say nothing of the bundle. One after another must have failed, on every worker."""
+    workers = bundle.at_large()
+    is_failing = bool(workers) and all(worker.breaker.is_failing for worker in workers)
+    failure = bundle.retries.latest_failure if is_failing else None
     return f"deploys keep failing. The last cause: {failure.reason}" if failure else ""
+
+
+def _name_of(task: Task) -> str:
+    place = f"{task.split}[{task.index}]" if task.split else ""
+    return valid(task.task_id or place)
 
 
 def _count_slots(bundle: Bundle, total: pb.Usage, jobs: dict[str, pb.Usage], now: float) -> None:
     # Counted in Python first: a message's fields are too slow for a walk over thousands.
     states: Counter[tuple[str, SlotState]] = Counter()
+    lent: Counter[str] = Counter()
     idle: dict[str, list[float]] = {}
     for slot in bundle.slots():
         job = slot.lane.job.name if slot.lane else ""
-        states[job, slot.state] += 1
+        if slot.is_lent:
+            lent[job] += 1
+        else:
+            states[job, slot.state] += 1
         if slot.episode and slot.episode in bundle.idle:
             idle.setdefault(job, []).append(bundle.idle.since[slot.episode])
     for (job, state), count in states.items():
         for usage in (total, jobs.get(job, pb.Usage())):
             usage.slots[state] += count
+    for job, count in lent.items():
+        for usage in (total, jobs.get(job, pb.Usage())):
+            usage.lent += count
     for job, times in idle.items():
         for usage in (total, jobs.get(job, pb.Usage())):
             usage.idle += len(times)
@@ -145,31 +158,6 @@ def _count_queue(bundle: Bundle, total: pb.Usage, jobs: dict[str, pb.Usage], now
             total.oldest_wait = max(total.oldest_wait, now - since)
         if not queued:
             break
-
-
-def _evidence(served: Served, episodes: Mapping[str, OpenEpisode], now: float) -> Evidence:
-    bundle = served.pooled
-    ended = served.results.total.lately(now)
-    patience = forsaken_after(ended)
-    forsaken = 0
-    spent: list[list[float]] = []
-    for slot in bundle.slots():
-        if slot.episode:
-            is_silent = now - bundle.idle.since.get(slot.episode, now) >= patience
-            forsaken += is_silent
-            if not (is_silent and ended):
-                spent.append(_spent(episodes[slot.episode.id].play, now))
-    means = [sum(seconds) / len(spent) for seconds in zip(*spent, strict=True)] or no_time()
-    longest_wait = now - next(iter(bundle.waiting.since.values()), now)
-    means[Phase.QUEUE] = max(means[Phase.QUEUE], longest_wait)
-    return Evidence(ended, by_phase(means), served.results.limit, forsaken)
-
-
-def _spent(play: Play, now: float) -> list[float]:
-    spent = play.stopwatch.read(now)
-    if not play.has_been_used:
-        spent[Phase.DEPLOY] = 0  # the model is on its first turn, so nobody has waited for the deploy
-    return spent
 
 
 def _or_zero(limit: float) -> int:

@@ -13,6 +13,8 @@ from broker.core.loop import EffectLoop
 from broker.core.ports import MISSED_WHEN_SILENT, StreamPort
 from broker.core.reports import SlotReports
 from broker.episodes import Failure, Kind
+from broker.monitor.trouble import IncidentKind
+from broker.monitor.wording import counted
 from broker.pool.state import PooledWorker
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
@@ -79,6 +81,13 @@ class BundleWorkers:
         if member.worker.usable:
             return Health.READY
         return Health.SILENT if member.was_ready else Health.JOINING
+
+    def silent_for(self, member: Member) -> float:
+        """Seconds since it was last heard."""
+        return member.port.missed * member.port.heartbeat if member.port else self._timeout - member.grace
+
+    def is_ours(self, worker_id: str) -> bool:
+        return worker_id in self._ours
 
     # Coming
 
@@ -206,7 +215,10 @@ class BundleWorkers:
                 if member.grace <= 0:
                     self._lose(member, f"it was silent for worker-timeout ({self._timeout:g} s).")
             elif self._loop.is_connected(member.worker):
-                self._pool.set_usable(member.worker, member.port.missed < MISSED_WHEN_SILENT and not member.leaving)
+                is_silent = member.port.missed >= MISSED_WHEN_SILENT
+                if is_silent and member.worker.usable:
+                    self._note(IncidentKind.WORKER_SILENT, member)
+                self._pool.set_usable(member.worker, not is_silent and not member.leaving)
         has_worker = any(member.was_ready for member in self.members.values())
         if self.failed_starts >= _FAILED_STARTS_TO_MASK and not has_worker:
             failure = Failure(Kind.DEPLOY_FAILED, f"no worker can start: {self.start_failure}")
@@ -243,7 +255,17 @@ class BundleWorkers:
         start_up_reports_it = was_starting and self.served.index is None
         if not (start_up_reports_it or self.closed):
             log.warning("lost a worker: %s", cause, extra={"worker": member.worker.id, "bundle": self.served.name})
+        if not (was_starting or self.closed):
+            self._note(IncidentKind.WORKER_LOST, member, cause)
         self._remove(member, cause)
+
+    def _note(self, kind: IncidentKind, member: Member, cause: str = "") -> None:
+        worker = member.worker
+        episodes = sum(slot.episode is not None for slot in worker.held.values())
+        host = f" on {worker.host}" if worker.host else ""
+        which = f"{worker.id}{host}, with {counted(episodes, 'episode')}"
+        detail = f"{which}: {cause}" if cause else which
+        self._loop.incidents.note(kind, self._loop.now, bundle=self.served.name, detail=detail)
 
     def _remove(self, member: Member, cause: str = "") -> None:
         worker = member.worker

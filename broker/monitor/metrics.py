@@ -35,6 +35,8 @@ class _StatusCollector(Collector):
         yield _gauge("draining", "1 while the broker takes no new episodes.", (), [((), status.draining)])
         yield _gauge("journal_failed", "1 once the journal has stopped.", (), [((), bool(status.journal_error))])
         yield from _of_bundles(status)
+        strays = _by_kind((), status.strays)
+        yield _counter("stray_masked", "Masked episodes that belong to no bundle, by kind.", ("kind",), strays)
         yield from _of_usage("", ("bundle",), [((b.name,), b.usage) for b in status.bundles])
         jobs: list[tuple[Labels, pb.Usage]] = [((b.name, j.name), j.usage) for b in status.bundles for j in b.jobs]
         labels = ("bundle", "job_name")  # Prometheus keeps `job` for the target
@@ -47,14 +49,20 @@ def _of_bundles(status: pb.StatusResponse) -> Iterator[Metric]:
     label = ("bundle",)
     yield _gauge("capacity", "Slots that the bundle has.", label, (((b.name,), b.capacity) for b in bundles))
     yield _gauge("failing", "1 while episodes cannot start.", label, (((b.name,), bool(b.failing)) for b in bundles))
+    failing_tasks = (((b.name,), b.failing_task_count) for b in bundles)
+    yield _gauge("failing_tasks", "Tasks whose deploys keep failing.", label, failing_tasks)
     yield _gauge("source_full", "1 while the source is full.", label, (((b.name,), b.source_full) for b in bundles))
     workers = Counter((worker.bundle, worker.health) for worker in status.workers)
     by_health = (((b.name, health), workers[b.name, health]) for b in bundles for health in _HEALTHS)
     yield _gauge("workers", "Workers by health.", (*label, "health"), by_health)
-    # Our own kinds start at 0, or a rate would miss the first failure of each.
-    masked: dict[Labels, float] = {(b.name, str(kind)): 0 for b in bundles for kind in Kind}
-    masked |= {(b.name, each.kind): each.count for b in bundles for each in b.usage.masked}
-    yield _counter("masked", "Episodes masked, by kind.", (*label, "kind"), masked.items())
+    masked = (sample for b in bundles for sample in _by_kind((b.name,), b.usage))
+    yield _counter("masked", "Episodes masked, by kind.", (*label, "kind"), masked)
+
+
+def _by_kind(key: Labels, usage: pb.Usage) -> Samples:
+    """Our own kinds start at 0, or a rate would miss the first failure of each."""
+    counts = dict.fromkeys(map(str, Kind), 0) | {each.kind: each.count for each in usage.masked}
+    return (((*key, kind), count) for kind, count in counts.items())
 
 
 def _of_usage(prefix: str, labels: Labels, usages: Sequence[tuple[Labels, pb.Usage]]) -> Iterator[Metric]:
@@ -65,6 +73,7 @@ def _of_usage(prefix: str, labels: Labels, usages: Sequence[tuple[Labels, pb.Usa
     seconds = (((*key, phase), usage.seconds.get(phase, 0)) for key, usage in usages for phase in PHASES)
     rewards = ((key, usage.mean_reward * usage.scored) for key, usage in usages)
     yield _gauge(prefix + "slots", "Slots in use, by state.", (*labels, "state"), slots)
+    yield _gauge(prefix + "lent_slots", "Episodes whose scoring waits for their group.", labels, each("lent"))
     yield _gauge(prefix + "idle_slots", "Active slots with no call in progress.", labels, each("idle"))
     yield _gauge(prefix + "queued", "Episodes that wait for a slot.", labels, each("queued"))
     yield _gauge(prefix + "oldest_wait_seconds", "The longest wait in the queue.", labels, each("oldest_wait"))

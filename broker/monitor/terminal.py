@@ -1,5 +1,6 @@
-"""A view laid out for a terminal. Everything is given to rich as `Text`, so nothing in it is read as markup."""
+"""A status laid out for a terminal. Everything is given to rich as `Text`, so nothing in it is read as markup."""
 
+import time
 from collections.abc import Iterator
 
 from rich import table as rich_table
@@ -7,32 +8,85 @@ from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from broker.monitor.view import BundleView, Table, View
+from broker.monitor.trouble import Condition, by_bundle
+from broker.monitor.view import Brief, Detail, Note, Overview, Table, detail_of, overview_of
+from broker.wire import broker_pb2 as pb
 
+MOST_IN_FULL = 3
+"""The tables of more bundles would push their trouble off the screen."""
 _GAP = 2
 _NARROWEST_NAME = 6
+_STYLES = {
+    Condition.FAILING: "bold red",
+    Condition.TROUBLED: "bold yellow",
+    Condition.SLOW: "cyan",
+    Condition.IDLE: "dim",
+    Condition.HEALTHY: "green",
+}
 
 
-def draw(view: View, width: int) -> Group:
-    parts: list[RenderableType] = [Text(notice, "bold red") for notice in view.notices]
-    for bundle in view.bundles:
-        parts += [*_bundle(bundle, width), Text()]
-    return Group(*parts, _table(view.workers, width) if view.workers.rows else Text("No workers."))
+def draw(status: pb.StatusResponse, width: int, chosen: str = "") -> Group:
+    """`chosen` names the only bundle to show in full."""
+    overview = overview_of(status)
+    facts = {each.bundle.name: each for each in by_bundle(status)}
+    in_full = {chosen} if chosen or len(facts) > MOST_IN_FULL else facts.keys()
+    blocks = [list(_note(notice)) for notice in overview.notices]
+    if len(facts) > 1:
+        blocks.append(list(_ranking(overview, width)))
+    for brief in overview.bundles:
+        if brief.key in in_full:
+            blocks.append(list(_brief(brief)))
+            blocks += _detail(detail_of(facts[brief.key]), width)
+        elif not chosen and brief.condition.rank <= Condition.SLOW.rank:
+            blocks.append(list(_brief(brief)))
+    if overview.incidents:
+        blocks.append(_listed("Incidents", overview.incidents))
+    if not chosen and len(facts) > MOST_IN_FULL:
+        blocks.append([Text("Add --detail NAME for a bundle's tables and workers.", "dim")])
+    spaced = [part for block in blocks for part in (Text(), *block)]
+    return Group(*spaced[1:])
 
 
-def _bundle(bundle: BundleView, width: int) -> Iterator[RenderableType]:
-    yield Text.assemble((bundle.name, "bold cyan"), ": ", bundle.summary)
-    if bundle.advice:
-        yield Text(bundle.advice, "bold yellow")
-    for table in bundle.tables:
-        yield Text()
-        yield _table(table, width)
-    if bundle.masks:
-        yield Text()
-        yield Text("Masked, with the latest reason", "bold")
-    for mask in bundle.masks:
-        yield Text.assemble(mask.job, "  ", (mask.kind, "red"), "  ", mask.rate)
-        yield Padding(Text(mask.reason, "dim"), (0, 0, 0, _GAP), expand=False)
+def _ranking(overview: Overview, width: int) -> Iterator[RenderableType]:
+    columns = ("bundle", "condition", *overview.bundles[0].figures)
+    rows = [(brief.name, brief.condition, *brief.figures.values()) for brief in overview.bundles]
+    yield _table(Table(overview.headline, columns, rows, names=2), width)
+
+
+def _brief(brief: Brief) -> Iterator[RenderableType]:
+    yield Text.assemble((brief.name, "bold"), " is ", _cell(brief.condition), ": ", brief.summary)
+    for note in brief.notes:
+        yield from _note(note)
+
+
+def _detail(detail: Detail, width: int) -> Iterator[list[RenderableType]]:
+    for table in detail.tables:
+        yield [_table(table, width)]
+    if detail.masks:
+        yield _listed("Masks since the start", detail.masks)
+    yield [_table(detail.workers, width) if detail.workers.rows else Text("No workers.")]
+
+
+def _listed(title: str, notes: list[Note]) -> list[RenderableType]:
+    return [Text(title, "bold"), *(line for note in notes for line in _note(note))]
+
+
+def _note(note: Note) -> Iterator[RenderableType]:
+    clock = time.strftime("%H:%M:%S  ", time.localtime(note.at)) if note.at else ""
+    style = _STYLES[note.condition] if note.condition not in (None, Condition.HEALTHY) else ""
+    yield Text.assemble((clock, "dim"), (note.text, style))
+    if note.reason:
+        yield _indented(Text(note.reason))
+    if note.episode:
+        yield _indented(Text(f"episode-broker episodes {note.episode}", "dim"))
+
+
+def _indented(text: Text) -> Padding:
+    return Padding(text, (0, 0, 0, _GAP), expand=False)
+
+
+def _cell(text: str) -> Text:
+    return Text(text, _STYLES[text] if isinstance(text, Condition) else "")
 
 
 def _table(table: Table, width: int) -> Group:
@@ -48,5 +102,5 @@ def _table(table: Table, width: int) -> Group:
     for index, column in enumerate(table.columns):
         drawn.add_column(column, justify="left" if index < table.names else "right", width=widths[index], no_wrap=True)
     for row in table.rows:
-        drawn.add_row(*map(Text, row))
+        drawn.add_row(*map(_cell, row))
     return Group(Text(table.title, "bold"), drawn)

@@ -3,15 +3,31 @@
 Every name and reason in a view is printable and of bounded length. None of it is markup.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 from broker.console.text import printable
-from broker.monitor.wording import duration, excerpt, percent
+from broker.episodes import MAX_REASON_LENGTH
+from broker.monitor.advice import advice_on_speed, condition_of, condition_of_advice
+from broker.monitor.trouble import (
+    Condition,
+    Facts,
+    IncidentKind,
+    Trouble,
+    by_bundle,
+    share_of,
+    stray_trouble,
+    troubles_of,
+)
+from broker.monitor.wording import ago, counted, duration, excerpt, percent
 from broker.wire import broker_pb2 as pb
 
 STATES = ("starting", "warm", "active", "scoring", "closing")
 PHASES = ("queue", "deploy", "tools", "scoring", "model")
+_MASKS_LISTED = 10
+_INCIDENTS_LISTED = 15
 _ALL_JOBS = "(all)"
+_NO_BUNDLE = "(no bundle)"
 _NOTHING = "-"
 
 
@@ -25,60 +41,72 @@ class Table:
 
 
 @dataclass(frozen=True)
-class MaskLine:
-    job: str
-    kind: str
-    rate: str
-    reason: str
+class Note:
+    text: str
+    condition: Condition | None = None
+    reason: str = ""
+    """One line."""
+    whole_reason: str = ""
+    """With its line breaks. Empty if `reason` is all of it."""
+    episode: str = ""
+    at: float = 0.0
+    """The Unix time of an incident."""
 
 
 @dataclass(frozen=True)
-class BundleView:
+class Brief:
+    """What the overview says of a bundle."""
+
+    key: str
+    """Its name as it is, for links only."""
     name: str
+    condition: Condition
     summary: str
-    advice: str
-    tables: list[Table]
-    masks: list[MaskLine]
+    figures: dict[str, str]
+    notes: list[Note]
+    """Its trouble, then its advice."""
 
 
 @dataclass(frozen=True)
-class View:
-    notices: list[str]
-    bundles: list[BundleView]
+class Overview:
+    headline: str
+    notices: list[Note]
+    bundles: list[Brief]
+    """Worst first."""
+    incidents: list[Note]
+
+
+@dataclass(frozen=True)
+class Detail:
+    """The rest of what is shown of a bundle."""
+
+    tables: list[Table]
+    masks: list[Note]
     workers: Table
 
 
-def view_of(status: pb.StatusResponse) -> View:
-    notices = ["The broker is draining, and takes no new episodes."] if status.draining else []
+def overview_of(status: pb.StatusResponse) -> Overview:
+    troubles = list(stray_trouble(status))
     if status.journal_error:
-        notices.append(f"The journal has stopped: {excerpt(status.journal_error)}")
-    bundles = [_bundle(bundle, status) for bundle in status.bundles]
-    unready_first = sorted(status.workers, key=lambda worker: worker.health == "ready")
-    columns = ("worker", "bundle", "host", "health", "pid", "slots")
-    return View(notices, bundles, Table("Workers", columns, list(map(_worker, unready_first)), names=4))
+        troubles.append(Trouble(Condition.FAILING, "The journal has stopped.", status.journal_error))
+    if status.draining:
+        troubles.append(Trouble(Condition.TROUBLED, "The broker is draining, and takes no new episodes."))
+    notices = list(map(_note_of, troubles))
+    if status.strays.masked and not status.strays.last_minutes.masked:
+        latest = min(status.strays.masked, key=lambda masked: masked.latest_ago)
+        notices.append(_mask(_NO_BUNDLE, latest, status.strays))
+    # Shares are rounded, so that bundles do not keep changing places.
+    by_masks = sorted(by_bundle(status), key=lambda facts: -round(share_of(facts.bundle.usage.last_episodes), 1))
+    bundles = sorted(map(_brief, by_masks), key=lambda brief: brief.condition.rank)
+    conditions = Counter(brief.condition for brief in bundles)
+    headline = ", ".join(f"{count} {condition}" for condition, count in conditions.items())
+    incidents = [_incident(incident, status.at) for incident in _worth_listing(list(status.incidents))]
+    return Overview(f"{counted(len(bundles), 'bundle')}: {headline}", notices, bundles, incidents)
 
 
-def masked_in(usage: pb.Usage) -> int:
-    return sum(masked.count for masked in usage.masked)
-
-
-def _worker(worker: pb.WorkerStatus) -> tuple[str, ...]:
-    names = map(excerpt, (worker.id, worker.bundle, worker.host or _NOTHING, worker.health))
-    return *names, str(worker.pid or _NOTHING), f"{worker.held}/{worker.slots}"
-
-
-def _bundle(bundle: pb.BundleStatus, status: pb.StatusResponse) -> BundleView:
+def detail_of(facts: Facts) -> Detail:
+    bundle = facts.bundle
     total = bundle.usage
-    summary = [f"{sum(total.slots.values())} of {bundle.capacity} slots in use", f"{total.queued} queued"]
-    if status.total_capacity:
-        summary.append(f"{status.total_capacity} slots across bundles")
-    if bundle.source_full:
-        summary.append("the source is full")
-    if bundle.version:
-        summary.append(f"version {excerpt(bundle.version)}")
-    summary += [f"{count} still on {excerpt(name)}" for name, count in sorted(bundle.earlier_versions.items())]
-    if bundle.retiring:
-        summary.append("retiring")
     jobs = [(excerpt(job.name), job.usage) for job in bundle.jobs]
     # Warm slots belong to no job, so even a single job's row may not tell all.
     alone = len(jobs) == 1 and dict(bundle.jobs[0].usage.slots) == dict(total.slots)
@@ -90,12 +118,108 @@ def _bundle(bundle: pb.BundleStatus, status: pb.StatusResponse) -> BundleView:
         [_results(*row) for row in rows],
     )
     jobs_have_every_mask = sum(masked_in(usage) for _, usage in jobs) == masked_in(total)
-    masks = [
-        MaskLine(name, excerpt(masked.kind), _rate(masked.count, usage), excerpt(masked.latest_reason))
-        for name, usage in (jobs if jobs_have_every_mask else rows)
-        for masked in usage.masked
-    ]
-    return BundleView(excerpt(bundle.name), ", ".join(summary), printable(bundle.advice), [now, results], masks)
+    masks = [(job, each, usage) for job, usage in (jobs if jobs_have_every_mask else rows) for each in usage.masked]
+    masks.sort(key=lambda mask: mask[1].latest_ago)
+    unready_first = sorted(facts.workers, key=lambda worker: worker.health == "ready")
+    workers = Table("Workers", ("worker", "host", "health", "pid", "slots"), list(map(_worker, unready_first)), names=3)
+    return Detail([now, results], [_mask(*mask) for mask in masks[:_MASKS_LISTED]], workers)
+
+
+def masked_in(usage: pb.Usage) -> int:
+    return sum(masked.count for masked in usage.masked)
+
+
+# Notes
+
+
+def _note(text: str, condition: Condition | None, reason: str, episode: str, at: float = 0.0) -> Note:
+    line = excerpt(reason)
+    whole = "\n".join(map(printable, reason[:MAX_REASON_LENGTH].split("\n")))
+    return Note(text, condition, line, "" if whole == line else whole, excerpt(episode), at)
+
+
+def _note_of(trouble: Trouble) -> Note:
+    return _note(trouble.text, trouble.condition, trouble.reason, trouble.episode)
+
+
+def _mask(job: str, masked: pb.Masked, usage: pb.Usage) -> Note:
+    share = percent(masked.count, masked_in(usage) + usage.scored)
+    text = f"{job}: {masked.count} {excerpt(masked.kind)} ({share})"
+    if masked.latest_episode:  # else the broker is of an earlier release, which keeps no times
+        text += f", the latest {ago(masked.latest_ago)}"
+    return _note(text, None, masked.latest_reason, masked.latest_episode)
+
+
+def _worth_listing(incidents: list[pb.Incident]) -> list[pb.Incident]:
+    """The newest, and always the start, since every count runs from it."""
+    older = incidents[_INCIDENTS_LISTED:]
+    return incidents[:_INCIDENTS_LISTED] + [each for each in older if each.kind == IncidentKind.STARTED]
+
+
+def _incident(incident: pb.Incident, status_at: float) -> Note:
+    workers = counted(incident.count, "worker")
+    wordings: dict[str, str] = {
+        IncidentKind.STARTED: "The broker restarted" if incident.detail else "The broker started",
+        IncidentKind.RELOADED: "Reloaded",
+        IncidentKind.RELOAD_REFUSED: "A reload was refused",
+        IncidentKind.WORKER_SILENT: f"{workers} fell silent",
+        IncidentKind.WORKER_LOST: f"{workers} lost",
+        IncidentKind.REPLAYED: f"{counted(incident.count, 'episode')} replayed",
+    }
+    text = wordings.get(incident.kind) or excerpt(incident.kind)
+    if incident.bundle:
+        text = f"{excerpt(incident.bundle)}: {text}"
+    lasted = incident.first_ago - incident.latest_ago
+    if lasted >= 1:
+        text += f" within {duration(lasted)}"
+    text += f", {ago(incident.latest_ago)}"
+    return _note(text, None, incident.detail, incident.episode, status_at - incident.latest_ago)
+
+
+# Bundles
+
+
+def _brief(facts: Facts) -> Brief:
+    bundle = facts.bundle
+    usage = bundle.usage
+    notes = list(map(_note_of, troubles_of(facts)))
+    if advice := advice_on_speed(facts):
+        notes.append(Note(printable(advice), condition_of_advice(advice)))
+    last = usage.last_episodes
+    figures = {
+        "slots": f"{min(sum(usage.slots.values()), bundle.capacity)}/{bundle.capacity}",
+        "queued": str(usage.queued),
+        "scored": str(usage.scored),
+        "masked lately": percent(last.masked, last.ended) if last.ended else _NOTHING,
+    }
+    return Brief(bundle.name, excerpt(bundle.name), condition_of(facts), _summary(facts), figures, notes)
+
+
+def _summary(facts: Facts) -> str:
+    bundle = facts.bundle
+    usage = bundle.usage
+    in_use = sum(usage.slots.values())
+    parts = [f"{min(in_use, bundle.capacity)} of {bundle.capacity} slots in use"]
+    if in_use > bundle.capacity:  # a group has been scored together, or the capacity has been lowered
+        parts.append(f"{in_use - bundle.capacity} more finishing")
+    if usage.lent:
+        parts.append(f"{usage.lent} waiting for their groups")
+    parts.append(f"{usage.queued} queued")
+    if facts.status.total_capacity:
+        parts.append(f"{facts.status.total_capacity} slots across bundles")
+    if bundle.source_full:
+        parts.append("the source is full")
+    if bundle.version:
+        parts.append(f"version {excerpt(bundle.version)}")
+    parts += [f"{count} still on {excerpt(name)}" for name, count in sorted(bundle.earlier_versions.items())]
+    if bundle.retiring:
+        parts.append("retiring")
+    return ", ".join(parts)
+
+
+def _worker(worker: pb.WorkerStatus) -> tuple[str, ...]:
+    names = map(excerpt, (worker.id, worker.host or _NOTHING, worker.health))
+    return *names, str(worker.pid or _NOTHING), f"{worker.held}/{worker.slots}"
 
 
 def _now(name: str, usage: pb.Usage) -> tuple[str, ...]:
@@ -113,7 +237,3 @@ def _results(name: str, usage: pb.Usage) -> tuple[str, ...]:
         percent(masked, masked + usage.scored) if masked + usage.scored else _NOTHING,
         *(duration(usage.recent_seconds.get(phase, 0)) if timed else _NOTHING for phase in PHASES),
     )
-
-
-def _rate(count: int, usage: pb.Usage) -> str:
-    return f"{count} ({percent(count, masked_in(usage) + usage.scored)})"

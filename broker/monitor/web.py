@@ -21,7 +21,8 @@ from broker.console.options import is_loopback, split_address
 from broker.console.process import listen
 from broker.monitor import metrics
 from broker.monitor.history import INTERVAL, History
-from broker.monitor.view import view_of
+from broker.monitor.trouble import by_bundle
+from broker.monitor.view import Overview, detail_of, overview_of
 from broker.settings import BrokerOptions
 from broker.wire import broker_pb2 as pb
 
@@ -29,6 +30,8 @@ _FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
+    "/charts.js": ("charts.js", "text/javascript"),
+    "/dom.js": ("dom.js", "text/javascript"),
     "/icon.svg": ("icon.svg", "image/svg+xml"),
 }
 _HEADERS = {
@@ -87,12 +90,14 @@ class _Page:
 
     def _sample(self) -> None:
         self._latest = self._status()
-        self._data = b""  # made when somebody next asks for it
+        # Both are made when somebody next asks.
+        self._overview: Overview | None = None
+        self._data: dict[str, bytes] = {}
         self._history.add(self._latest, time.monotonic())
 
     async def answer(self, request: web.BaseRequest) -> web.Response:
         refusal = self._refusal(request)
-        response = self._content(request.path) if refusal is None else refusal
+        response = self._content(request) if refusal is None else refusal
         response.headers.update(_HEADERS)
         return response
 
@@ -101,23 +106,36 @@ class _Page:
         if self._only_loopback_names and not is_loopback(_host_name(request.headers.get("Host", "localhost"))):
             return web.Response(status=403, text="Ask for this page as localhost, or give the broker a token.\n")
         if not self._allows(_token(request.headers.get("Authorization", ""))):
-            return web.Response(status=401, headers=_CHALLENGE, text="This needs the client or admin token.\n")
+            # A prompt at each refresh would keep the page from saying that its token is refused.
+            challenge = {} if request.path == "/page.json" else _CHALLENGE
+            return web.Response(status=401, headers=challenge, text="This needs the client or admin token.\n")
         if request.method not in ("GET", "HEAD"):
             return web.Response(status=405, headers={"Allow": "GET, HEAD"}, text="This page is read-only.\n")
         return None
 
-    def _content(self, path: str) -> web.Response:
+    def _content(self, request: web.BaseRequest) -> web.Response:
+        path = request.path
         if path == "/metrics":
             return web.Response(body=metrics.render(self._status()), headers={"Content-Type": CONTENT_TYPE_LATEST})
         if path == "/page.json":
-            if not self._data:
-                history = [self._history.series(bundle.name) for bundle in self._latest.bundles]
-                self._data = orjson.dumps({"view": view_of(self._latest), "history": history, "interval": INTERVAL})
-            return web.Response(body=self._data, content_type="application/json")
+            return web.Response(body=self._page_data(request.query.get("bundle", "")), content_type="application/json")
         if path in self._files:
             body, kind = self._files[path]
             return web.Response(body=body, content_type=kind, charset="utf-8")
         return web.Response(status=404, text="There is only / and /metrics.\n")
+
+    def _page_data(self, wanted: str) -> bytes:
+        """Every bundle in brief, and one in full: the one that is wanted, or else the worst."""
+        self._overview = self._overview or overview_of(self._latest)
+        ranked = [bundle.key for bundle in self._overview.bundles]
+        shown = wanted if wanted in ranked else next(iter(ranked), "")
+        if shown not in self._data:
+            data = {"overview": self._overview, "shown": shown, "interval": INTERVAL}
+            for facts in by_bundle(self._latest):
+                if facts.bundle.name == shown:
+                    data |= {"detail": detail_of(facts), "history": self._history.series(shown)}
+            self._data[shown] = orjson.dumps(data)
+        return self._data[shown]
 
 
 def _host_name(header: str) -> str:

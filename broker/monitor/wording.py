@@ -3,6 +3,7 @@
 from broker.console.text import printable
 
 _LONGEST_TEXT = 240
+_CUT = " ... "
 
 
 def duration(seconds: float) -> str:
@@ -22,7 +23,22 @@ def percent(part: float, whole: float) -> str:
     return f"{min(share, 99) if part < whole else share:.0f}%"
 
 
+def ago(seconds: float) -> str:
+    """In whole units, so that a page which shows it changes seldom."""
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit} ago"
+    return f"{seconds:.0f}s ago"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def excerpt(text: str) -> str:
-    """One printable line of bounded length."""
+    """One printable line of bounded length. The middle gives way, since a traceback ends with its cause."""
     line = printable(text)
-    return line if len(line) <= _LONGEST_TEXT else line[: _LONGEST_TEXT - 3] + "..."
+    if len(line) <= _LONGEST_TEXT:
+        return line
+    kept = (_LONGEST_TEXT - len(_CUT)) // 2
+    return line[:kept] + _CUT + line[-kept:]

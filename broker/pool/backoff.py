@@ -30,7 +30,12 @@ class Breaker:
     @property
     def is_proven(self) -> bool:
         """It has deployed, and has not tripped since. So its failure says something of a task."""
-        return self._has_succeeded and self._tasks < TASKS_TO_TRIP
+        return self._has_succeeded and not self.is_failing
+
+    @property
+    def is_failing(self) -> bool:
+        """It has tripped, however long ago, and has not deployed since."""
+        return self._tasks >= TASKS_TO_TRIP
 
     def succeeded(self) -> None:
         self._has_succeeded = True
@@ -45,7 +50,7 @@ class Breaker:
         self.has_lasted = tried_at - self._since >= outage_timeout
 
     def is_tripped(self, now: float, outage_timeout: float) -> bool:
-        return self._tasks >= TASKS_TO_TRIP and now - self._failed_at < outage_timeout
+        return self.is_failing and now - self._failed_at < outage_timeout
 
     def is_pausing(self, now: float, outage_timeout: float) -> bool:
         return self.is_tripped(now, outage_timeout) and now - self._deployed_at < outage_timeout * _PAUSE

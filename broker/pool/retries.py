@@ -80,8 +80,14 @@ class Retries(Generic[Episode, Worker]):
         return self._failing.get(task) if self._failing else None
 
     @property
-    def stubborn_failure(self) -> Failure | None:
-        return next((each.failure for each in self._failing.values() if each.tries >= TRIES), None)
+    def latest_failure(self) -> Failure | None:
+        latest = max(self._failing.values(), key=lambda each: each.failed_at, default=None)
+        return latest.failure if latest else None
+
+    def stubborn(self) -> list[FailingTask[Episode, Worker]]:
+        """The tasks that have failed `TRIES` times, and are still wanted."""
+        tried = (each for each in self._failing.values() if each.tries >= TRIES)
+        return [each for each in tried if each.episodes or (each.probe and each.probe.is_starting)]
 
     def failed(
         self, slot: _Slot, worker: Worker, failure: Failure, now: float, limits: Limits

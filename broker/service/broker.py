@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import socket
 import time
 from collections.abc import Awaitable, Callable
 
@@ -13,6 +14,7 @@ from broker.core.recovery import LastRun
 from broker.episodes import BrokerError
 from broker.journal.writer import LINGER, Journal
 from broker.service.changes import changes
+from broker.service.cpu import CpuWatch
 from broker.service.launchers import Launchers
 from broker.service.reading import read_aside
 from broker.service.running_versions import RunningVersions, read_versions
@@ -53,7 +55,9 @@ class Broker:
         self._hands_over = False
 
     def status(self) -> pb.StatusResponse:
-        return self.core.status(time.monotonic())
+        status = self.core.status(time.monotonic())
+        status.at = time.time()
+        return status
 
     def drain(self, timeout: float | None = None) -> None:
         if timeout is None:
@@ -123,11 +127,15 @@ class Broker:
             changed = await self._reload()
         except BrokerError as error:
             log.error("kept the old config: %s", error)
+            self.core.reload_refused(str(error), time.monotonic())
             raise
         except Exception as error:
             log.exception("kept the old config")
+            self.core.reload_refused(describe(error), time.monotonic())
             raise BrokerError(f"the reload failed: {describe(error)}. The broker's log has the traceback.") from error
-        log.info("reloaded the config: %s", ". ".join(changed) or "nothing has changed")
+        summary = ". ".join(changed) or "nothing has changed"
+        log.info("reloaded the config: %s", summary)
+        self.core.reloaded(summary, time.monotonic())
         return changed
 
     async def _reload(self) -> list[str]:
@@ -162,8 +170,11 @@ class Broker:
         self._launchers.check(settings.bundles)
 
     async def _keep_time(self) -> None:
+        cpu = CpuWatch()
+        this_host = frozenset([socket.gethostname()])
         while True:
             await asyncio.sleep(_TICK)
+            self.core.busy_hosts = this_host if cpu.is_short(time.monotonic()) else frozenset()
             self.core.tick(_TICK, time.monotonic())
             self._versions.end_dropped()
             self.journal.nudge()

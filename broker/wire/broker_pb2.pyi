@@ -211,7 +211,7 @@ class Hello(_message.Message):
     def __init__(self, client: _Optional[str] = ..., max_held: _Optional[int] = ..., heartbeat: _Optional[float] = ..., stream: _Optional[int] = ..., max_waiting: _Optional[int] = ..., job: _Optional[str] = ...) -> None: ...
 
 class Seed(_message.Message):
-    __slots__ = ("bundle", "job", "task", "shown", "keyed", "resends", "attempt", "implied")
+    __slots__ = ("bundle", "job", "task", "shown", "keyed", "resends", "attempt", "implied", "probe")
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
@@ -220,6 +220,7 @@ class Seed(_message.Message):
     RESENDS_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     IMPLIED_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
     bundle: str
     job: str
     task: Task
@@ -228,7 +229,8 @@ class Seed(_message.Message):
     resends: bool
     attempt: Attempt
     implied: bool
-    def __init__(self, bundle: _Optional[str] = ..., job: _Optional[str] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., keyed: bool = ..., resends: bool = ..., attempt: _Optional[_Union[Attempt, _Mapping]] = ..., implied: bool = ...) -> None: ...
+    probe: bool
+    def __init__(self, bundle: _Optional[str] = ..., job: _Optional[str] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., keyed: bool = ..., resends: bool = ..., attempt: _Optional[_Union[Attempt, _Mapping]] = ..., implied: bool = ..., probe: bool = ...) -> None: ...
 
 class Attempt(_message.Message):
     __slots__ = ("group", "sibling", "number")
@@ -519,21 +521,45 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("bundles", "workers", "draining", "total_capacity", "journal_error")
+    __slots__ = ("bundles", "workers", "draining", "total_capacity", "journal_error", "at", "incidents", "strays")
     BUNDLES_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     TOTAL_CAPACITY_FIELD_NUMBER: _ClassVar[int]
     JOURNAL_ERROR_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
+    INCIDENTS_FIELD_NUMBER: _ClassVar[int]
+    STRAYS_FIELD_NUMBER: _ClassVar[int]
     bundles: _containers.RepeatedCompositeFieldContainer[BundleStatus]
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     draining: bool
     total_capacity: int
     journal_error: str
-    def __init__(self, bundles: _Optional[_Iterable[_Union[BundleStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., draining: bool = ..., total_capacity: _Optional[int] = ..., journal_error: _Optional[str] = ...) -> None: ...
+    at: float
+    incidents: _containers.RepeatedCompositeFieldContainer[Incident]
+    strays: Usage
+    def __init__(self, bundles: _Optional[_Iterable[_Union[BundleStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., draining: bool = ..., total_capacity: _Optional[int] = ..., journal_error: _Optional[str] = ..., at: _Optional[float] = ..., incidents: _Optional[_Iterable[_Union[Incident, _Mapping]]] = ..., strays: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
+
+class Incident(_message.Message):
+    __slots__ = ("kind", "bundle", "count", "first_ago", "latest_ago", "detail", "episode")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    FIRST_AGO_FIELD_NUMBER: _ClassVar[int]
+    LATEST_AGO_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    bundle: str
+    count: int
+    first_ago: float
+    latest_ago: float
+    detail: str
+    episode: str
+    def __init__(self, kind: _Optional[str] = ..., bundle: _Optional[str] = ..., count: _Optional[int] = ..., first_ago: _Optional[float] = ..., latest_ago: _Optional[float] = ..., detail: _Optional[str] = ..., episode: _Optional[str] = ...) -> None: ...
 
 class BundleStatus(_message.Message):
-    __slots__ = ("name", "capacity", "usage", "jobs", "failing", "source_full", "retiring", "idle_timeout", "advice", "version", "earlier_versions")
+    __slots__ = ("name", "capacity", "usage", "jobs", "failing", "source_full", "retiring", "idle_timeout", "advice", "version", "earlier_versions", "condition", "failing_task_count", "failing_tasks")
     class EarlierVersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -552,6 +578,9 @@ class BundleStatus(_message.Message):
     ADVICE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     EARLIER_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    CONDITION_FIELD_NUMBER: _ClassVar[int]
+    FAILING_TASK_COUNT_FIELD_NUMBER: _ClassVar[int]
+    FAILING_TASKS_FIELD_NUMBER: _ClassVar[int]
     name: str
     capacity: int
     usage: Usage
@@ -563,7 +592,20 @@ class BundleStatus(_message.Message):
     advice: str
     version: str
     earlier_versions: _containers.ScalarMap[str, int]
-    def __init__(self, name: _Optional[str] = ..., capacity: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., failing: _Optional[str] = ..., source_full: bool = ..., retiring: bool = ..., idle_timeout: _Optional[float] = ..., advice: _Optional[str] = ..., version: _Optional[str] = ..., earlier_versions: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    condition: str
+    failing_task_count: int
+    failing_tasks: _containers.RepeatedCompositeFieldContainer[FailingTask]
+    def __init__(self, name: _Optional[str] = ..., capacity: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., failing: _Optional[str] = ..., source_full: bool = ..., retiring: bool = ..., idle_timeout: _Optional[float] = ..., advice: _Optional[str] = ..., version: _Optional[str] = ..., earlier_versions: _Optional[_Mapping[str, int]] = ..., condition: _Optional[str] = ..., failing_task_count: _Optional[int] = ..., failing_tasks: _Optional[_Iterable[_Union[FailingTask, _Mapping]]] = ...) -> None: ...
+
+class FailingTask(_message.Message):
+    __slots__ = ("name", "first_ago", "latest_reason")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FIRST_AGO_FIELD_NUMBER: _ClassVar[int]
+    LATEST_REASON_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    first_ago: float
+    latest_reason: str
+    def __init__(self, name: _Optional[str] = ..., first_ago: _Optional[float] = ..., latest_reason: _Optional[str] = ...) -> None: ...
 
 class JobStatus(_message.Message):
     __slots__ = ("name", "weight", "cap", "usage")
@@ -578,7 +620,7 @@ class JobStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., weight: _Optional[float] = ..., cap: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
 
 class Usage(_message.Message):
-    __slots__ = ("slots", "idle", "oldest_idle", "queued", "held", "oldest_wait", "scored", "mean_reward", "masked", "seconds", "recent_seconds", "calls", "replays")
+    __slots__ = ("slots", "idle", "oldest_idle", "queued", "held", "oldest_wait", "scored", "mean_reward", "masked", "seconds", "recent_seconds", "calls", "replays", "lent", "last_episodes", "last_minutes")
     class SlotsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -613,6 +655,9 @@ class Usage(_message.Message):
     RECENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
     REPLAYS_FIELD_NUMBER: _ClassVar[int]
+    LENT_FIELD_NUMBER: _ClassVar[int]
+    LAST_EPISODES_FIELD_NUMBER: _ClassVar[int]
+    LAST_MINUTES_FIELD_NUMBER: _ClassVar[int]
     slots: _containers.ScalarMap[str, int]
     idle: int
     oldest_idle: float
@@ -626,20 +671,37 @@ class Usage(_message.Message):
     recent_seconds: _containers.ScalarMap[str, float]
     calls: int
     replays: int
-    def __init__(self, slots: _Optional[_Mapping[str, int]] = ..., idle: _Optional[int] = ..., oldest_idle: _Optional[float] = ..., queued: _Optional[int] = ..., held: _Optional[int] = ..., oldest_wait: _Optional[float] = ..., scored: _Optional[int] = ..., mean_reward: _Optional[float] = ..., masked: _Optional[_Iterable[_Union[Masked, _Mapping]]] = ..., seconds: _Optional[_Mapping[str, float]] = ..., recent_seconds: _Optional[_Mapping[str, float]] = ..., calls: _Optional[int] = ..., replays: _Optional[int] = ...) -> None: ...
+    lent: int
+    last_episodes: MaskRate
+    last_minutes: MaskRate
+    def __init__(self, slots: _Optional[_Mapping[str, int]] = ..., idle: _Optional[int] = ..., oldest_idle: _Optional[float] = ..., queued: _Optional[int] = ..., held: _Optional[int] = ..., oldest_wait: _Optional[float] = ..., scored: _Optional[int] = ..., mean_reward: _Optional[float] = ..., masked: _Optional[_Iterable[_Union[Masked, _Mapping]]] = ..., seconds: _Optional[_Mapping[str, float]] = ..., recent_seconds: _Optional[_Mapping[str, float]] = ..., calls: _Optional[int] = ..., replays: _Optional[int] = ..., lent: _Optional[int] = ..., last_episodes: _Optional[_Union[MaskRate, _Mapping]] = ..., last_minutes: _Optional[_Union[MaskRate, _Mapping]] = ...) -> None: ...
+
+class MaskRate(_message.Message):
+    __slots__ = ("ended", "masked", "first_ago")
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    MASKED_FIELD_NUMBER: _ClassVar[int]
+    FIRST_AGO_FIELD_NUMBER: _ClassVar[int]
+    ended: int
+    masked: int
+    first_ago: float
+    def __init__(self, ended: _Optional[int] = ..., masked: _Optional[int] = ..., first_ago: _Optional[float] = ...) -> None: ...
 
 class Masked(_message.Message):
-    __slots__ = ("kind", "count", "latest_reason")
+    __slots__ = ("kind", "count", "latest_reason", "latest_episode", "latest_ago")
     KIND_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     LATEST_REASON_FIELD_NUMBER: _ClassVar[int]
+    LATEST_EPISODE_FIELD_NUMBER: _ClassVar[int]
+    LATEST_AGO_FIELD_NUMBER: _ClassVar[int]
     kind: str
     count: int
     latest_reason: str
-    def __init__(self, kind: _Optional[str] = ..., count: _Optional[int] = ..., latest_reason: _Optional[str] = ...) -> None: ...
+    latest_episode: str
+    latest_ago: float
+    def __init__(self, kind: _Optional[str] = ..., count: _Optional[int] = ..., latest_reason: _Optional[str] = ..., latest_episode: _Optional[str] = ..., latest_ago: _Optional[float] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "bundle", "host", "pid", "slots", "held", "health", "version")
+    __slots__ = ("id", "bundle", "host", "pid", "slots", "held", "health", "version", "silent_for")
     ID_FIELD_NUMBER: _ClassVar[int]
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -648,6 +710,7 @@ class WorkerStatus(_message.Message):
     HELD_FIELD_NUMBER: _ClassVar[int]
     HEALTH_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    SILENT_FOR_FIELD_NUMBER: _ClassVar[int]
     id: str
     bundle: str
     host: str
@@ -656,7 +719,8 @@ class WorkerStatus(_message.Message):
     held: int
     health: str
     version: str
-    def __init__(self, id: _Optional[str] = ..., bundle: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., slots: _Optional[int] = ..., held: _Optional[int] = ..., health: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
+    silent_for: float
+    def __init__(self, id: _Optional[str] = ..., bundle: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., slots: _Optional[int] = ..., held: _Optional[int] = ..., health: _Optional[str] = ..., version: _Optional[str] = ..., silent_for: _Optional[float] = ...) -> None: ...
 
 class WarmRequest(_message.Message):
     __slots__ = ("bundle", "split", "tasks", "copies")

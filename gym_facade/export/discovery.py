@@ -52,11 +52,12 @@ def discover(spec: SourceSpec, options: ExportOptions) -> Discovered:
 def _from_private_broker(spec: SourceSpec, options: ExportOptions) -> Discovered:
     settings = options.for_own_broker() | {"log_level": "warning", "journal": False, "outage_timeout": _OUTAGE_TIMEOUT}
     with private_broker(*serve_arguments(source.in_full(spec), settings)) as address:
-        return asyncio.run(_ask(Client(address, job=_JOB), "", options))
+        return asyncio.run(_ask(Client(address, job=_JOB, probe=True), "", options))
 
 
 async def _from_shared_broker(spec: SourceSpec, options: ExportOptions) -> Discovered:
-    client = Client(options.broker, job=_JOB, credentials=options.credentials(), timeout=options.broker_timeout)
+    credentials = options.credentials()
+    client = Client(options.broker, job=_JOB, credentials=credentials, timeout=options.broker_timeout, probe=True)
     status = await client.status()
     bundle = source.served_as(spec, list(bundles_in(status)))
     await _until_tasks_are_known(client, bundle)

@@ -41,13 +41,23 @@ async def test_the_page_shows_a_live_run_with_html_as_text_and_asks_nobody_else(
     await until(lambda: "slots in use" in text())
     assert height_of("queued") == height_of("masked") == 0
     async with Client(broker.address, job="<i>job</i>", credentials=Credentials("secret")) as client:
+        for _ in range(2):
+            async with client.play(split="all") as episode:
+                await episode.verify()
         await break_an_episode(client, HTML_REASON)
         async with client.play(split="all"), client.play(split="all"):
             await until(lambda: "Too few slots: 1 queued" in text())
             shown = text()
             assert all(height_of(area) > 0 for area in ("active", "queued", "masked"))
 
-    for words in (HTML_NAME, HTML_REASON, "<i>job</i>", "1 of 1 slots in use", "1 (100%)", "ready"):
+    for words in (
+        HTML_NAME,
+        HTML_REASON,
+        "<i>job</i>",
+        "1 of 1 slots in use",
+        "1 of the last 3 episodes (33%)",
+        "ready",
+    ):
         assert words in shown
     assert browser.title == "episode-broker"
     assert browser.execute_script("return document.querySelectorAll('main :is(img, script, b, td i)').length") == 0
@@ -59,3 +69,10 @@ async def test_the_page_shows_a_live_run_with_html_as_text_and_asks_nobody_else(
     await broker.ended()
     broker.start(f"--web={address}", "--capacity=7")
     await until(lambda: "0 of 7 slots in use" in text() and "does not answer" not in text())
+
+    broker.signal(signal.SIGINT)
+    await broker.ended()
+    (stack.folder / "token").write_text("rotated")
+    broker.start(f"--web={address}", f"--token-file={stack.folder / 'token'}")
+    await until(lambda: "The broker refuses this page's token" in text())
+    assert "does not answer" not in text()

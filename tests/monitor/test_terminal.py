@@ -11,13 +11,13 @@ from rich.console import Console
 from broker.client import Client
 from broker.console.text import printable
 from broker.monitor.terminal import draw
-from broker.monitor.view import PHASES, STATES, view_of
+from broker.monitor.view import PHASES, STATES
 from broker.monitor.wording import duration, percent
 from broker.play.phases import Phase
 from broker.pool.state import SlotState
 from broker.wire import broker_pb2 as pb
 from tests.monitor.watching import ESCAPES, break_an_episode, config_for
-from tests.stack import BIN, status, until
+from tests.stack import BIN, until
 
 
 def busy_status(name):
@@ -39,7 +39,7 @@ def busy_status(name):
 @pytest.mark.parametrize("name", ["train", "long-" * 50, "漢字" * 50])
 def test_every_figure_is_whole_however_long_the_names_are(width, name):
     console = Console(file=io.StringIO(), width=width)
-    console.print(draw(view_of(busy_status(name)), width))
+    console.print(draw(busy_status(name), width))
     text = console.file.getvalue()
     rows = [" ".join(line.split()) for line in text.splitlines()]
     for figures in (
@@ -49,7 +49,7 @@ def test_every_figure_is_whole_however_long_the_names_are(width, name):
         "silent 4194304 511/512",
     ):
         assert any(row.endswith(figures) for row in rows), text
-    for words in ("64977 (5%)", "draining", "the disk is full"):
+    for words in ("64977 episode_broker:environment_error (5%)", "draining", "the disk is full"):
         assert words in " ".join(rows)
 
 
@@ -107,7 +107,10 @@ async def test_escapes_and_markup_in_names_and_reasons_are_shown_as_text(stack):
 
     code, output = await stack.run("episode-broker", "status", "--json", f"--broker={broker.address}")
     assert code == 0 and output.isascii() and "\x1b" not in output
-    assert json.loads(output)["bundles"] == (await status(broker))["bundles"]
+    [bundle] = json.loads(output)["bundles"]
+    [masked] = bundle["usage"]["masked"]
+    assert (bundle["name"], bundle["condition"]) == (f"bundle{ESCAPES}", "failing")
+    assert f"reason{ESCAPES}" in masked["latest_reason"]
 
 
 async def test_a_watch_outlives_its_broker(stack):

@@ -1,110 +1,135 @@
-// Draws page.json. Strings only ever become text nodes, so nothing in a name or a reason is read as HTML.
+// Draws page.json, and keeps it up to date. Whenever what is shown is not the latest, the page says why.
 
-const CHARTS = [
-  {
-    title: "Slots in use",
-    areas: ["slots.active", "slots.scoring", "slots.starting", "slots.warm", "slots.closing"],
-    line: "capacity",
-  },
-  { title: "Queue", areas: ["queued"] },
-  { title: "Seconds per episode", areas: ["time.model", "time.scoring", "time.tools", "time.deploy", "time.queue"] },
-  { title: "Episodes per minute", areas: ["scored", "masked"] },
-];
-const PLOT = { left: 30, right: 272, top: 8, bottom: 118 };
-const SHORTEST_SPAN = 30;
+import { charts } from "./charts.js";
+import { html, update } from "./dom.js";
+
 const PATIENCE = 10_000;
+const FIRST_INTERVAL = 1;
 
-function filled(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children);
-  return node;
-}
-
-const html = (tag, attributes, ...children) => filled(document.createElement(tag), attributes, children);
-const svg = (tag, attributes, ...children) =>
-  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-const word = (figure) => figure.split(".").at(-1);
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
-
-function roundUp(value) {
-  const unit = 10 ** Math.floor(Math.log10(value));
-  return unit * [1, 2, 3, 4, 6, 8, 10].find((step) => step * unit >= value);
-}
-
-function chart({ title, areas, line }, history) {
-  const levels = [history.at.map(() => 0)];
-  for (const figure of areas) levels.push(levels.at(-1).map((below, i) => below + history[figure][i]));
-  const top = roundUp(Math.max(...levels.at(-1), ...(history[line] ?? [])) || 2);
-  const span = Math.max(SHORTEST_SPAN, -history.at[0]);
-  const x = (at) => PLOT.right + ((PLOT.right - PLOT.left) * at) / span;
-  const y = (value) => PLOT.bottom - ((PLOT.bottom - PLOT.top) * value) / top;
-  const points = (values) => values.map((value, i) => `${x(history.at[i]).toFixed(1)},${y(value).toFixed(1)}`);
-  const ago = span < 120 ? `${Math.round(span)} s ago` : `${Math.round(span / 60)} min ago`;
-  const drawing = svg(
-    "svg",
-    { viewBox: `0 0 ${PLOT.right} ${PLOT.bottom + 18}`, role: "img", "aria-label": title },
-    ...[0, top / 2, top].flatMap((value) => [
-      svg("line", { x1: PLOT.left, x2: PLOT.right, y1: y(value), y2: y(value) }),
-      svg("text", { x: PLOT.left - 5, y: y(value) + 3, "text-anchor": "end" }, compact.format(value)),
-    ]),
-    ...areas.map((figure, i) =>
-      svg("polygon", { class: word(figure), points: [...points(levels[i + 1]), ...points(levels[i]).reverse()].join(" ") }),
-    ),
-    ...(line ? [svg("polyline", { class: line, points: points(history[line]).join(" ") })] : []),
-    svg("text", { x: PLOT.left, y: PLOT.bottom + 13 }, ago),
-    svg("text", { x: PLOT.right, y: PLOT.bottom + 13, "text-anchor": "end" }, "now"),
-  );
-  const legend = areas.map(word).map((name) => html("span", {}, html("i", { class: name }), name));
-  return html("figure", {}, html("h3", {}, title), drawing, html("figcaption", {}, ...legend));
-}
+const clock = (date) => date.toLocaleTimeString([], { hourCycle: "h23" });
+const query = (name, value) => `${name}=${encodeURIComponent(value)}`;
+const badge = (condition) => html("span", { class: `badge ${condition}` }, condition);
+const tasksLink = (key) => html("a", { href: `tasks?${query("bundle", key)}` }, "tasks");
+const clipped = (text) => html("span", { class: "clipped", title: text }, text);
 
 function table({ title, columns, rows, names }) {
-  const row = (tag, cells) => html("tr", {}, ...cells.map((cell, i) => html(tag, i < names ? { class: "words" } : {}, cell)));
+  const cell = (tag, text, i) => (i < names ? html(tag, { class: "words" }, clipped(text)) : html(tag, {}, text));
+  const row = (tag, cells) => html("tr", {}, ...cells.map((text, i) => cell(tag, text, i)));
   const body = html("table", {}, row("th", columns), ...rows.map((cells) => row("td", cells)));
-  return html("div", { class: "table" }, html("h3", {}, title), body);
+  const scroller = html("div", { class: "table", tabindex: 0, role: "region", "aria-label": title }, body);
+  return html("div", { "data-key": title }, html("h3", {}, title), scroller);
 }
 
-function bundle({ name, summary, advice, tables, masks }, history) {
-  const rows = masks.map((mask) => [mask.job, mask.kind, mask.rate, mask.reason]);
-  const masked = { title: "Masked", columns: ["job", "kind", "episodes", "latest reason"], rows, names: 4 };
+// Notes
+
+function reasonOf({ reason, whole_reason }) {
+  if (!whole_reason) return reason && html("p", { class: "reason", "data-key": "reason" }, reason);
+  const labels = [html("span", { class: "excerpt" }, reason), html("span", { class: "opened" }, "The whole reason")];
+  return html("details", { class: "reason" }, html("summary", {}, ...labels), html("pre", {}, whole_reason));
+}
+
+function note(tag, classes, each) {
+  const time = each.at && html("time", {}, clock(new Date(each.at * 1000)));
+  const link = each.episode && html("a", { href: `episode?${query("id", each.episode)}` }, "transcript");
+  return html(tag, { class: `note ${classes}` }, html("p", {}, time, ` ${each.text} `, link), reasonOf(each));
+}
+
+function banners(notes) {
+  const each = notes.map((one) => note("div", `banner ${one.condition ?? "idle"}`, one));
+  return notes.length && html("div", { class: "banners", "data-key": "banners" }, ...each);
+}
+
+function listed(title, notes) {
+  const list = html("ul", { class: "notes" }, ...notes.map((each) => note("li", "", each)));
+  return notes.length && html("div", { "data-key": title }, html("h3", {}, title), list);
+}
+
+// Sections
+
+function rank({ key, name, condition, figures, notes }, shown) {
+  const figure = ([label, value]) => html("span", {}, `${value} `, html("small", {}, label));
+  const first = condition === "healthy" ? "" : (notes[0]?.text ?? "");
+  return html(
+    "li",
+    { "data-key": key, ...(key === shown && { "aria-current": "true" }) },
+    badge(condition),
+    html("a", { class: "clipped", title: name, href: `#${query("bundle", key)}` }, name),
+    html("span", { class: "figures" }, ...Object.entries(figures).map(figure)),
+    html("span", { class: "clipped first-note", title: first }, first),
+    tasksLink(key),
+  );
+}
+
+function ranking({ headline, bundles }, shown) {
+  const list = html("ul", { class: "ranking" }, ...bundles.map((brief) => rank(brief, shown)));
+  return html("section", { "data-key": "ranking" }, html("h2", {}, headline), list);
+}
+
+function bundle({ key, name, condition, summary, notes }, { tables, masks }, history) {
+  const heading = [html("h2", {}, name), badge(condition), html("small", {}, summary), tasksLink(key)];
   return html(
     "section",
-    {},
-    html("h2", {}, html("span", {}, name), html("small", {}, summary)),
-    ...(advice ? [html("p", { class: "advice" }, advice)] : []),
-    html("div", { class: "charts" }, ...CHARTS.map((each) => chart(each, history))),
+    { id: "bundle", "data-key": `bundle ${key}` },
+    html("div", { class: "heading" }, ...heading),
+    banners(notes),
+    charts(history),
     html("div", { class: "tables" }, ...tables.map(table)),
-    ...(rows.length ? [table(masked)] : []),
+    listed("Masks since the start", masks),
   );
 }
 
-function draw({ view, history }) {
-  document.querySelector("main").replaceChildren(
-    ...view.notices.map((notice) => html("p", { class: "notice" }, notice)),
-    ...view.bundles.map((each, i) => bundle(each, history[i])),
-    html("section", {}, table(view.workers)),
-  );
+function draw({ overview, shown, detail, history }) {
+  const brief = overview.bundles.find((each) => each.key === shown);
+  const last = html("div", { class: "tables" }, listed("Incidents", overview.incidents), brief && table(detail.workers));
+  update(document.querySelector("main"), [
+    banners(overview.notices),
+    overview.bundles.length > 1 && ranking(overview, shown),
+    brief && bundle(brief, detail, history),
+    html("section", {}, last),
+  ]);
 }
+
+// Keeping up
+
+class Refused extends Error {}
 
 async function ask() {
+  const wanted = new URLSearchParams(location.hash.slice(1)).get("bundle") ?? "";
   // Made without the page's own address, which fetch refuses if a password is in it.
-  const address = new URL("page.json", location.origin + location.pathname);
+  const address = new URL(`page.json?${query("bundle", wanted)}`, location.origin + location.pathname);
   const response = await fetch(address, { signal: AbortSignal.timeout(PATIENCE) });
+  if (response.status === 401) throw new Refused();
   if (!response.ok) throw new Error(`HTTP ${response.status}`);
   return response.json();
 }
 
-const link = document.getElementById("link");
-for (let seconds = 1; ; await new Promise((wake) => setTimeout(wake, seconds * 1000))) {
-  const data = await ask().catch((error) => error);
-  const away = document.body.classList.toggle("away", data instanceof Error);
-  if (away) {
-    link.textContent = `The broker does not answer (${data.message}). Trying again.`;
-  } else if (getSelection().isCollapsed) {
-    seconds = data.interval;
-    link.textContent = `updated ${new Date().toLocaleTimeString()}`;
-    draw(data);
-  } else {
-    link.textContent = "paused while text is selected";
+function whyStale(answer) {
+  if (answer instanceof Refused) return "The broker refuses this page's token. Reload the page to give the new one.";
+  if (answer instanceof Error) return `The broker does not answer (${answer.message}). Trying again.`;
+  return getSelection().isCollapsed ? "" : "Updates are paused while text is selected.";
+}
+
+let wake = () => {};
+addEventListener("hashchange", () => {
+  getSelection().removeAllRanges();
+  wake();
+});
+
+const stale = document.getElementById("stale");
+let seconds = FIRST_INTERVAL;
+while (true) {
+  const answer = await ask().catch((error) => error);
+  const why = whyStale(answer);
+  document.body.classList.toggle("away", answer instanceof Error);
+  stale.hidden = !why;
+  if (stale.textContent !== why) stale.textContent = why;
+  if (!why) {
+    seconds = answer.interval;
+    document.getElementById("updated").textContent = `updated ${clock(new Date())}`;
+    draw(answer);
   }
+  await new Promise((resolve) => {
+    wake = resolve;
+    setTimeout(resolve, seconds * 1000);
+  });
 }

@@ -99,9 +99,9 @@ async def test_a_verify_without_a_seed_ends_when_its_caller_goes(stack, session,
     broker = await stack.broker(source=f"gym+{replicas[0].url}")
     facade = await stack.facade(broker)
     alone = asyncio.create_task(play(session, facade, "alone", 0, 0, seeded=False))
-    await until_usage(broker, scoring=1)
+    await until_usage(broker, lent=1)
     alone.cancel()
-    usage = await until_usage(broker, held_slots=0)
+    usage = await until_usage(broker, lent=0, held_slots=0)
     assert [(each["kind"], each["count"]) for each in usage["masked"]] == [(Kind.CLOSED, 1)]
 
 
