@@ -11,6 +11,7 @@ $(INSTALLED): pyproject.toml constraints.txt scripts/install.sh
 
 test: lint
 	scripts/browser.sh
+	scripts/promtool.sh
 	scripts/iproute2.sh
 	$(BIN)/pytest --numprocesses=3 --dist=loadfile -p no:benchmark
 

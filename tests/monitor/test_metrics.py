@@ -3,6 +3,7 @@ import json
 import re
 
 import pytest
+import yaml
 
 from broker.core.results import MAX_JOBS, Results
 from broker.episodes import Kind
@@ -21,19 +22,28 @@ def dashboard_queries():
     return [(target["expr"], target["legendFormat"]) for target in targets] + [(query, "") for query in variables]
 
 
-def check_dashboard(samples):
+def alert_queries():
+    [group] = yaml.safe_load((ROOT / "examples/alerts.yml").read_text())["groups"]
+    return [(rule["expr"], " ".join(rule["annotations"].values())) for rule in group["rules"]]
+
+
+def check_queries(queries, samples):
     """Every word of a query that is not PromQL's own must be a metric, or a label of one that the query uses."""
-    promql = {"sum", "min", "max", "by", "on", "group_left", "rate", "delta", "label_values"}
-    labels = {sample.name: set(sample.labels) for sample in samples}
-    for query, legend in dashboard_queries():
-        words = set(re.findall(r"[a-z]\w+", re.sub(r"\$\w+", "", query))) - promql
+    promql = {"sum", "min", "max", "by", "without", "on", "and", "or", "unless", "group_left", "label_values"}
+    promql |= {"rate", "delta", "increase"}
+    labels = {sample.name: {*sample.labels, "instance"} for sample in samples}  # which Prometheus adds
+    pairs = {pair for sample in samples for pair in sample.labels.items()}
+    for query, legend in queries:
+        words = set(re.findall(r"\b[a-z]\w+", re.sub(r'\$\w+|"[^"]*"', "", query))) - promql
         used = words & labels.keys()
+        shown = set(re.findall(r"(?:{{|\$labels\.)(\w+)", legend))
         assert used, query
-        assert words - used | set(re.findall(r"{{(\w+)}}", legend)) <= set().union(*map(labels.get, used)), query
+        assert words - used | shown <= set().union(*map(labels.get, used)), query
+        assert set(re.findall(r'(\w+)!?="([^"]*)"', query)) <= pairs, query
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-async def test_the_metrics_agree_with_a_known_run_and_the_dashboard_uses_no_others(stack, session, processes):
+async def test_the_metrics_agree_with_a_known_run_and_the_dashboard_and_alerts_use_no_others(stack, session, processes):
     broker = await broker_with_page(stack, "--capacity=4")
     facade = await stack.facade(broker, "--job=train", f"--workers={processes}")
 
@@ -68,7 +78,7 @@ async def test_the_metrics_agree_with_a_known_run_and_the_dashboard_uses_no_othe
     assert requests == {"seed_session": 27, "tool": 62, "verify": 22}
     assert of_facade("gym_facade_masked_total", kind=Kind.ENVIRONMENT_ERROR) == 2
     assert of_facade("gym_facade_masked_total") == 2
-    check_dashboard(of_broker.samples + of_facade.samples)
+    check_queries(dashboard_queries() + alert_queries(), of_broker.samples + of_facade.samples)
 
     manual = (ROOT / "docs/monitoring.md").read_text()
     names = {sample.name.replace("_job_", "_") for sample in of_broker.samples + of_facade.samples}
@@ -78,11 +88,11 @@ async def test_the_metrics_agree_with_a_known_run_and_the_dashboard_uses_no_othe
 def test_users_cannot_add_series_without_bound_or_crowd_out_our_own_kinds():
     results = Results()
     for number in range(1000):
-        results.add(f"job-{number}", pb.Verdict(failure=pb.Failure(kind=f'"\n{number}' * 500)), now=0)
-    results.add("job-0", pb.Verdict(failure=pb.Failure(kind=Kind.LOST)), now=0)
-    jobs = [pb.JobStatus(name=name, usage=tally.usage()) for name, tally in results.jobs.items()]
-    bundle = pb.BundleStatus(name='a "b"\\\n', usage=results.total.usage(), jobs=jobs)
-    scraped = Scrape(metrics.render(pb.StatusResponse(bundles=[bundle])).decode())
+        results.add("e", f"job-{number}", pb.Verdict(failure=pb.Failure(kind=f'"\n{number}' * 500)), now=0)
+    results.add("e", "job-0", pb.Verdict(failure=pb.Failure(kind=Kind.LOST)), now=0)
+    jobs = [pb.JobStatus(name=name, usage=tally.usage(0)) for name, tally in results.jobs.items()]
+    bundle = pb.BundleStatus(name='a "b"\\\n', usage=results.total.usage(0), jobs=jobs)
+    scraped = Scrape(metrics.render(pb.StatusResponse(bundles=[bundle], strays=bundle.usage)).decode())
     assert scraped.values_of("bundle") == {bundle.name}
     assert len(scraped.values_of("job_name")) == MAX_JOBS
     assert len(scraped.values_of("kind")) == len(Kind) + 16 + 1
