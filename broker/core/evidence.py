@@ -32,11 +32,13 @@ def note_holdup(pool: Pool, workers: BundleWorkers, busy_hosts: Container[str], 
 def evidence_of(loop: EffectLoop, workers: BundleWorkers, busy_hosts: Container[str], now: float) -> Evidence:
     served = workers.served
     bundle = served.pooled
-    paces = {job: served.results.of_job(job).lately(now) for job in bundle.lanes}
-    patience = {job: forsaken_after(paces[job], lane.job.long_turn) for job, lane in bundle.lanes.items()}
+    placed = [slot.episode for slot in bundle.slots() if slot.episode]
+    jobs = {episode.lane.job for episode in placed}
+    paces = {job.name: served.results.of_job(job.name).lately(now) for job in jobs}
+    patience = {job.name: forsaken_after(paces[job.name], job.long_turn) for job in jobs}
     forsaken: dict[str, list[float]] = {}
     spent: list[list[float]] = []
-    for episode in (slot.episode for slot in bundle.slots() if slot.episode):
+    for episode in placed:
         silence = now - bundle.idle.since.get(episode, now)
         # With no queue and no pace to compare with, a long first turn is the likelier cause.
         if silence >= patience[episode.job] and (paces[episode.job] or bundle.waiting):

@@ -14,6 +14,7 @@ from broker.wire import broker_pb2 as pb
 
 MOST_IN_FULL = 3
 """The tables of more bundles would push their trouble off the screen."""
+_ALWAYS_RANKED = 12
 _GAP = 2
 _NARROWEST_NAME = 6
 _STYLES = {
@@ -37,7 +38,7 @@ def draw(status: pb.StatusResponse, width: int, chosen: str = "") -> Group:
         if brief.key in in_full:
             blocks.append(list(_brief(brief)))
             blocks += _detail(detail_of(facts[brief.key]), width)
-        elif not chosen and brief.condition.rank <= Condition.SLOW.rank:
+        elif not chosen and _needs_a_look(brief):
             blocks.append(list(_brief(brief)))
     if overview.incidents:
         blocks.append(_listed("Incidents", overview.incidents))
@@ -48,9 +49,17 @@ def draw(status: pb.StatusResponse, width: int, chosen: str = "") -> Group:
 
 
 def _ranking(overview: Overview, width: int) -> Iterator[RenderableType]:
-    columns = ("bundle", "condition", *overview.bundles[0].figures)
-    rows = [(brief.name, brief.condition, *brief.figures.values()) for brief in overview.bundles]
+    bundles = overview.bundles
+    listed = bundles[:_ALWAYS_RANKED] + list(filter(_needs_a_look, bundles[_ALWAYS_RANKED:]))
+    columns = ("bundle", "condition", *bundles[0].figures)
+    rows = [(brief.name, brief.condition, *brief.figures.values()) for brief in listed]
     yield _table(Table(overview.headline, columns, rows, names=2), width)
+    if len(listed) < len(bundles):
+        yield Text(f"and {len(bundles) - len(listed)} more with no trouble", "dim")
+
+
+def _needs_a_look(brief: Brief) -> bool:
+    return brief.condition not in (Condition.IDLE, Condition.HEALTHY)
 
 
 def _brief(brief: Brief) -> Iterator[RenderableType]:

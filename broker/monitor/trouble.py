@@ -9,7 +9,7 @@ from enum import StrEnum, auto
 from typing import NamedTuple
 
 from broker.episodes import Kind
-from broker.monitor.wording import ago, counted, duration, excerpt, percent
+from broker.monitor.wording import age, ago, counted, duration, excerpt, percent
 from broker.wire import broker_pb2 as pb
 
 LATELY = 300.0
@@ -17,6 +17,7 @@ LATELY = 300.0
 TRY_THE_SOURCE = "Try the source with `episode-broker check`."
 _FAILING_SHARE = 0.5
 _TOLERATED_SHARE = 0.01
+_SHORTEST_RUN = 5
 
 
 class Condition(StrEnum):
@@ -88,9 +89,18 @@ def stray_trouble(status: pb.StatusResponse) -> Iterator[Trouble]:
     usage = status.strays
     if usage.last_minutes.masked:
         latest = _latest_mask(usage)
-        text = f"Masked outside any bundle: {counted(usage.last_minutes.masked, 'episode')} since "
-        text += f"{ago(usage.last_minutes.first_ago)}. {_about(latest)}"
+        episodes = counted(usage.last_minutes.masked, "episode")
+        text = (
+            f"Masked outside any bundle: {episodes} in the last {age(usage.last_minutes.first_ago)}. {_about(latest)}"
+        )
         yield Trouble(Condition.FAILING, text, latest.latest_reason, latest.latest_episode)
+
+
+def latest_rate(usage: pb.Usage) -> pb.MaskRate:
+    """Of the last episodes, without those from before a run of masks began, which in a slow bundle are most."""
+    minutes = usage.last_minutes
+    is_a_run = minutes.masked >= _SHORTEST_RUN
+    return minutes if is_a_run and minutes.ended < usage.last_episodes.ended else usage.last_episodes
 
 
 def share_of(rate: pb.MaskRate) -> float:
@@ -102,38 +112,43 @@ def share_of(rate: pb.MaskRate) -> float:
 
 def _masks(bundle: pb.BundleStatus) -> Iterator[Trouble]:
     usage = bundle.usage
-    is_recent = bool(usage.last_minutes.masked)
-    if share_of(usage.last_episodes) >= _FAILING_SHARE:
-        # Time alone does not show that it has been mended.
-        yield _masked(Condition.FAILING if is_recent else Condition.TROUBLED, "Masked", usage)
-        return
-    failing_jobs = [job for job in bundle.jobs if _is_failing(job.usage)]
-    if failing_jobs and len(bundle.jobs) > 1:
+    failing_jobs = [job for job in bundle.jobs if _is_failing(job.usage) and _stands_out(job.usage, usage)]
+    if _is_failing(usage):
+        yield _masked(Condition.FAILING, "Masked", usage)
+    elif failing_jobs:
         job = max(failing_jobs, key=lambda job: job.usage.last_minutes.masked)
         others = f" and {counted(len(failing_jobs) - 1, 'other')}" if len(failing_jobs) > 1 else ""
         yield _masked(Condition.TROUBLED, f'Masked in job "{excerpt(job.name)}"{others}', job.usage)
-    elif is_recent:
-        is_rare = max(map(share_of, _rates(usage))) <= _TOLERATED_SHARE
-        yield _masked(Condition.HEALTHY if is_rare else Condition.TROUBLED, "Masked", usage)
+    elif usage.last_minutes.masked:
+        share = max(share_of(latest_rate(usage)), share_of(_longer_rate(usage)))
+        yield _masked(Condition.TROUBLED if share > _TOLERATED_SHARE else Condition.HEALTHY, "Masked", usage)
+    elif share_of(usage.last_episodes) >= _FAILING_SHARE:  # time alone does not show that it has been mended
+        yield _masked(Condition.TROUBLED, "Masked", usage)
 
 
 def _is_failing(usage: pb.Usage) -> bool:
-    return bool(usage.last_minutes.masked) and share_of(usage.last_episodes) >= _FAILING_SHARE
+    return bool(usage.last_minutes.masked) and share_of(latest_rate(usage)) >= _FAILING_SHARE
 
 
-def _rates(usage: pb.Usage) -> list[pb.MaskRate]:
-    """The minutes begin with a mask, so they tell something only when they reach further back than the episodes."""
-    reach_further = usage.last_minutes.ended > usage.last_episodes.ended
-    return [usage.last_episodes, usage.last_minutes] if reach_further else [usage.last_episodes]
+def _stands_out(job: pb.Usage, bundle: pb.Usage) -> bool:
+    """Naming a job that fails little more than the others would point away from the cause."""
+    return share_of(latest_rate(job)) >= 2 * share_of(latest_rate(bundle))
+
+
+def _longer_rate(usage: pb.Usage) -> pb.MaskRate:
+    """That of the last minutes, if they reach further back than the last episodes. Otherwise it is empty."""
+    return usage.last_minutes if usage.last_minutes.ended > usage.last_episodes.ended else pb.MaskRate()
 
 
 def _masked(condition: Condition, heading: str, usage: pb.Usage) -> Trouble:
-    last, *longer = _rates(usage)
-    text = f"{heading}: {last.masked} of the last {counted(last.ended, 'episode')} ({percent(last.masked, last.ended)})"
-    for rate in longer:
-        text += f", and {rate.masked} of {rate.ended} ({percent(rate.masked, rate.ended)})"
-    if longer or usage.last_minutes.masked >= max(2, last.masked):
-        text += f" since {ago(usage.last_minutes.first_ago)}"
+    rate = latest_rate(usage)
+    longer = _longer_rate(usage)
+    text = f"{heading}: {rate.masked} of the last {counted(rate.ended, 'episode')} ({percent(rate.masked, rate.ended)})"
+    if longer.ended:
+        share = percent(longer.masked, longer.ended)
+        text += f", and {longer.masked} of {longer.ended} ({share}) in the last {age(longer.first_ago)}"
+    elif usage.last_minutes.masked == rate.masked > 1:
+        text += f", the first {ago(usage.last_minutes.first_ago)}"
     latest = _latest_mask(usage)
     return Trouble(condition, f"{text}. {_about(latest)}", latest.latest_reason, latest.latest_episode)
 
@@ -172,7 +187,7 @@ def _failing_tasks(bundle: pb.BundleStatus) -> Iterator[Trouble]:
         return
     for task in bundle.failing_tasks:
         which = f'Task "{excerpt(task.name)}"' if task.name else "A row"
-        text = f"{which} cannot start: its deploys have failed since {ago(task.first_ago)}."
+        text = f"{which} cannot start: its deploys have been failing for {age(task.first_ago)}."
         yield Trouble(Condition.TROUBLED, text, task.latest_reason)
     unnamed = bundle.failing_task_count - len(bundle.failing_tasks)
     if unnamed:

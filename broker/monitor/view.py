@@ -15,6 +15,7 @@ from broker.monitor.trouble import (
     IncidentKind,
     Trouble,
     by_bundle,
+    latest_rate,
     share_of,
     stray_trouble,
     troubles_of,
@@ -96,12 +97,10 @@ def overview_of(status: pb.StatusResponse) -> Overview:
         latest = min(status.strays.masked, key=lambda masked: masked.latest_ago)
         notices.append(_mask(_NO_BUNDLE, latest, status.strays))
     # Shares are rounded, so that bundles do not keep changing places.
-    by_masks = sorted(by_bundle(status), key=lambda facts: -round(share_of(facts.bundle.usage.last_episodes), 1))
+    by_masks = sorted(by_bundle(status), key=lambda facts: -round(share_of(latest_rate(facts.bundle.usage)), 1))
     bundles = sorted(map(_brief, by_masks), key=lambda brief: brief.condition.rank)
-    conditions = Counter(brief.condition for brief in bundles)
-    headline = ", ".join(f"{count} {condition}" for condition, count in conditions.items())
     incidents = [_incident(incident, status.at) for incident in _worth_listing(list(status.incidents))]
-    return Overview(f"{counted(len(bundles), 'bundle')}: {headline}", notices, bundles, incidents)
+    return Overview(_headline(bundles), notices, bundles, incidents)
 
 
 def detail_of(facts: Facts) -> Detail:
@@ -121,7 +120,8 @@ def detail_of(facts: Facts) -> Detail:
     masks = [(job, each, usage) for job, usage in (jobs if jobs_have_every_mask else rows) for each in usage.masked]
     masks.sort(key=lambda mask: mask[1].latest_ago)
     unready_first = sorted(facts.workers, key=lambda worker: worker.health == "ready")
-    workers = Table("Workers", ("worker", "host", "health", "pid", "slots"), list(map(_worker, unready_first)), names=3)
+    columns = ("worker", "host", "health", "pid", "slots")
+    workers = Table(f"Workers of {excerpt(bundle.name)}", columns, list(map(_worker, unready_first)), names=3)
     return Detail([now, results], [_mask(*mask) for mask in masks[:_MASKS_LISTED]], workers)
 
 
@@ -133,7 +133,7 @@ def masked_in(usage: pb.Usage) -> int:
 
 
 def _note(text: str, condition: Condition | None, reason: str, episode: str, at: float = 0.0) -> Note:
-    line = excerpt(reason)
+    line = excerpt(" ".join(reason.split()))
     whole = "\n".join(map(printable, reason[:MAX_REASON_LENGTH].split("\n")))
     return Note(text, condition, line, "" if whole == line else whole, excerpt(episode), at)
 
@@ -179,18 +179,24 @@ def _incident(incident: pb.Incident, status_at: float) -> Note:
 # Bundles
 
 
+def _headline(bundles: list[Brief]) -> str:
+    conditions = Counter(brief.condition for brief in bundles)
+    parts = (f"{'all' if count == len(bundles) else count} {condition}" for condition, count in conditions.items())
+    return f"{counted(len(bundles), 'bundle')}: {', '.join(parts)}"
+
+
 def _brief(facts: Facts) -> Brief:
     bundle = facts.bundle
     usage = bundle.usage
     notes = list(map(_note_of, troubles_of(facts)))
     if advice := advice_on_speed(facts):
         notes.append(Note(printable(advice), condition_of_advice(advice)))
-    last = usage.last_episodes
+    rate = latest_rate(usage)
     figures = {
         "slots": f"{min(sum(usage.slots.values()), bundle.capacity)}/{bundle.capacity}",
         "queued": str(usage.queued),
         "scored": str(usage.scored),
-        "masked lately": percent(last.masked, last.ended) if last.ended else _NOTHING,
+        "masked lately": percent(rate.masked, rate.ended) if rate.ended else _NOTHING,
     }
     return Brief(bundle.name, excerpt(bundle.name), condition_of(facts), _summary(facts), figures, notes)
 

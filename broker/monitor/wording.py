@@ -23,12 +23,16 @@ def percent(part: float, whole: float) -> str:
     return f"{min(share, 99) if part < whole else share:.0f}%"
 
 
-def ago(seconds: float) -> str:
-    """In whole units, so that a page which shows it changes seldom."""
+def age(seconds: float) -> str:
+    """A duration in whole units, for the time since something happened."""
     for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= 2 * length:
-            return f"{seconds // length:.0f}{unit} ago"
-    return f"{seconds:.0f}s ago"
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def ago(seconds: float) -> str:
+    return f"{age(seconds)} ago"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,11 +1,15 @@
 """Advice on runs of the real core: it is given only when following it would help."""
 
+import os
+import time
+
 import pytest
 
-from broker.service.cpu import Reading, was_short
+from broker.service.cpu import CpuWatch, Reading, was_short
 from broker.settings import ServeOptions, Settings
 from tests.core.model.world import World, ready_world
 from tests.monitor.scenes import bundle_of, score, seeded, wait
+from tests.stack import PATIENCE
 
 
 def advice(world):
@@ -90,6 +94,19 @@ def test_a_host_is_short_of_cpu_when_its_cores_are_busy_or_its_cgroup_is_throttl
     assert was_short(start, Reading(101, 1010, 45, 100))
     assert not was_short(start, Reading(107, 1010, 10, 100))
     assert not was_short(start, start)
+
+
+def test_a_process_that_fills_the_one_core_that_it_may_use_finds_itself_short_of_cpu():
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(allowed)])
+    try:
+        watch = CpuWatch()
+        began = time.monotonic()
+        assert not watch.is_short(began)
+        while not watch.is_short(time.monotonic()):
+            assert time.monotonic() - began < PATIENCE
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 @pytest.mark.parametrize(

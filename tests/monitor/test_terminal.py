@@ -100,8 +100,8 @@ async def test_escapes_and_markup_in_names_and_reasons_are_shown_as_text(stack):
     with Terminal(stack, "status", f"--broker={broker.address}") as terminal:
         await terminal.until_shown("0/8")
     shown = terminal.shown.decode()
-    for what in ("bundle", "job", "reason"):
-        assert printable(what + ESCAPES) in shown
+    for words in (f"bundle{ESCAPES}", f"job{ESCAPES}", f"reason{ESCAPES}".replace("\r\n", " ")):
+        assert printable(words) in shown
     assert "\x1b[1" in shown, "our own styles do reach this terminal"
     assert not any(escape in shown for escape in ("\x1b[2J", "\x1b]", "\x07", "\x9b"))
 

@@ -29,7 +29,7 @@ def test_when_every_verifier_raises_the_masks_and_their_reason_come_first():
     assert printed(world).startswith("main is healthy") and "The pool keeps up" in printed(world)
     *_, last = mask(world, 7, thinking=20)
     assert printed(world).splitlines()[1:4] == [
-        "Masked: 7 of the last 8 episodes (88%) since 0s ago. The latest was verifier_error, 0s ago.",
+        "Masked: 7 of the last 7 episodes (100%), the first 0s ago. The latest was verifier_error, 0s ago.",
         "KeyError: 'total'",
         f"episode-broker episodes {last.id}",
     ]
@@ -44,17 +44,26 @@ def test_a_long_good_run_does_not_hide_that_everything_fails_now():
         mask(world, 20, thinking=5)
     wait(world, 3)
     assert printed(world).splitlines()[1] == (
-        "Masked: 100 of the last 100 episodes (100%), and 120 of 120 (100%) since 28s ago. "
+        "Masked: 100 of the last 100 episodes (100%), and 120 of 120 (100%) in the last 28s. "
         "The latest was verifier_error, 3s ago."
     )
     assert bundle_of(world).condition == "failing"
 
     score(world, 120)
-    assert "Masked: 0 of the last 100 episodes (0%), and 120 of 240 (50%) since 28s ago" in printed(world)
+    assert "Masked: 0 of the last 100 episodes (0%), and 120 of 240 (50%) in the last 28s" in printed(world)
     assert bundle_of(world).condition == "troubled"
     world.pass_time(LATELY)
     assert bundle_of(world).condition == "healthy"
     assert "job: 120 verifier_error (2%), the latest 5m ago" in printed(world)
+
+
+def test_a_slow_bundle_is_failing_long_before_a_hundred_have_been_masked():
+    world = ready_world(capacity=200)
+    score(world, 200)
+    for _ in range(5):
+        mask(world, 1, thinking=5)
+    assert "Masked: 5 of the last 5 episodes (100%), the first 20s ago." in printed(world)
+    assert bundle_of(world).condition == "failing"
 
 
 def test_time_alone_does_not_make_a_failing_bundle_healthy():
@@ -85,6 +94,14 @@ def test_a_small_job_that_fails_is_not_hidden_by_a_large_one():
     assert 'Masked in job "eval": 4 of the last 4 episodes (100%)' in printed(world)
 
 
+def test_a_job_is_not_named_for_a_fault_that_all_share():
+    world = ready_world()
+    for job, scored in (("eval", 3), ("train", 4)):
+        mask(world, 3, job=job)
+        score(world, scored, job=job)
+    assert "Masked: 6 of the last 13 episodes (46%)" in printed(world)
+
+
 def test_masks_come_before_advice_on_speed():
     world = ready_world(capacity=4)
     score(world, 4)
@@ -95,12 +112,12 @@ def test_masks_come_before_advice_on_speed():
 
 
 @pytest.mark.parametrize("count", [10, 100])
-def test_the_failing_bundle_is_ranked_first_and_the_healthy_take_a_line_each(count):
+def test_the_failing_bundle_is_ranked_first_and_its_reason_is_on_the_same_screen(count):
     world, last = many_bundles(count, failing="bundle-7")
     lines = printed(world).splitlines()
     assert lines[0] == f"{count} bundles: 1 failing, {count - 1} healthy"
     assert lines[2:4] == ["bundle-7 failing 0/8 0 0 100%", "bundle-0 healthy 0/8 0 1 0%"]
-    assert f"episode-broker episodes {last.id}" in lines and len(lines) < count + 15
+    assert f"episode-broker episodes {last.id}" in lines and len(lines) < 30
     assert "Slots and queue" not in lines and printed(world, "bundle-3").count("Slots and queue") == 1
 
 
@@ -155,7 +172,7 @@ def test_rollouts_that_name_no_bundle_are_counted_without_a_series_for_each_name
     for number in range(50):
         score(world, 1, bundle=f"typo-{number}", job=f"job-{number}")
     assert printed(world).splitlines()[:2] == [
-        f"Masked outside any bundle: 50 episodes since 0s ago. The latest was {Kind.BAD_ROW}, 0s ago.",
+        f"Masked outside any bundle: 50 episodes in the last 0s. The latest was {Kind.BAD_ROW}, 0s ago.",
         'the broker has no bundle "typo-49". It has: main.',
     ]
     assert scraped(world)("episode_broker_stray_masked_total") == 50
@@ -218,7 +235,7 @@ def test_a_task_whose_deploys_fail_is_named_while_that_lasts_and_its_bundle_can_
     score(world, 8, index=0)
     world.step(world.rollout(index=2), working=False)
     fail_deploys(world, 10, {2})
-    assert 'Task "all[2]" cannot start: its deploys have failed since 10s ago.\nit broke.' in printed(world)
+    assert 'Task "all[2]" cannot start: its deploys have been failing for 10s.\nit broke.' in printed(world)
     assert (bundle_of(world).condition, bundle_of(world).failing, bundle_of(world).advice) == ("troubled", "", "")
     assert scraped(world)("episode_broker_failing_tasks") == 1
     fail_deploys(world, 30, set() if ending == "it is mended" else {2})

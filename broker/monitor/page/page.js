@@ -31,7 +31,8 @@ function reasonOf({ reason, whole_reason }) {
 function note(tag, classes, each) {
   const time = each.at && html("time", {}, clock(new Date(each.at * 1000)));
   const link = each.episode && html("a", { href: `episode?${query("id", each.episode)}` }, "transcript");
-  return html(tag, { class: `note ${classes}` }, html("p", {}, time, ` ${each.text} `, link), reasonOf(each));
+  const line = html("p", {}, time, html("span", {}, ` ${each.text} `), link);
+  return html(tag, { class: `note ${classes}` }, line, reasonOf(each));
 }
 
 function banners(notes) {
@@ -48,7 +49,7 @@ function listed(title, notes) {
 
 function rank({ key, name, condition, figures, notes }, shown) {
   const figure = ([label, value]) => html("span", {}, `${value} `, html("small", {}, label));
-  const first = condition === "healthy" ? "" : (notes[0]?.text ?? "");
+  const first = condition === "healthy" ? "" : notes[0].reason || notes[0].text;
   return html(
     "li",
     { "data-key": key, ...(key === shown && { "aria-current": "true" }) },
@@ -80,12 +81,12 @@ function bundle({ key, name, condition, summary, notes }, { tables, masks }, his
 
 function draw({ overview, shown, detail, history }) {
   const brief = overview.bundles.find((each) => each.key === shown);
-  const last = html("div", { class: "tables" }, listed("Incidents", overview.incidents), brief && table(detail.workers));
+  const last = [listed("Incidents", overview.incidents), brief && table(detail.workers)];
   update(document.querySelector("main"), [
     banners(overview.notices),
     overview.bundles.length > 1 && ranking(overview, shown),
     brief && bundle(brief, detail, history),
-    html("section", {}, last),
+    html("section", {}, html("div", { class: "tables even" }, ...last)),
   ]);
 }
 
