@@ -27,9 +27,7 @@ _INTERVAL = 1.0
 
 class StatusOptions(JsonOptions, DialOptions):
     watch: bool = option(False, "", "keep it up to date")
-    detail: str = option(
-        "", "NAME", f"show this bundle's tables (default: every bundle's, up to {MOST_IN_FULL} bundles)"
-    )
+    detail: str = option("", "NAME", f"the bundle to show in full (default: all, if at most {MOST_IN_FULL})")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -114,8 +114,9 @@ class Core:
     def reloaded(self, changes: str, now: float) -> None:
         self._loop.incidents.note(IncidentKind.RELOADED, now, detail=changes)
 
-    def reload_refused(self, cause: str, now: float) -> None:
-        self._loop.incidents.note(IncidentKind.RELOAD_REFUSED, now, detail=cause)
+    def reload_refused(self, now: float) -> None:
+        """Without the cause, which may quote a password in the config, since clients can read the status."""
+        self._loop.incidents.note(IncidentKind.RELOAD_REFUSED, now)
 
     def reject(self, versions: Iterable[BundleWorkers], now: float) -> None:
         """They were on trial, and could not start."""

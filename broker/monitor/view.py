@@ -161,7 +161,7 @@ def _incident(incident: pb.Incident, status_at: float) -> Note:
     wordings: dict[str, str] = {
         IncidentKind.STARTED: "The broker restarted" if incident.detail else "The broker started",
         IncidentKind.RELOADED: "Reloaded",
-        IncidentKind.RELOAD_REFUSED: "A reload was refused",
+        IncidentKind.RELOAD_REFUSED: "A reload was refused (see the broker's log)",
         IncidentKind.WORKER_SILENT: f"{workers} fell silent",
         IncidentKind.WORKER_LOST: f"{workers} lost",
         IncidentKind.REPLAYED: f"{counted(incident.count, 'episode')} replayed",

@@ -127,11 +127,11 @@ class Broker:
             changed = await self._reload()
         except BrokerError as error:
             log.error("kept the old config: %s", error)
-            self.core.reload_refused(str(error), time.monotonic())
+            self.core.reload_refused(time.monotonic())
             raise
         except Exception as error:
             log.exception("kept the old config")
-            self.core.reload_refused(describe(error), time.monotonic())
+            self.core.reload_refused(time.monotonic())
             raise BrokerError(f"the reload failed: {describe(error)}. The broker's log has the traceback.") from error
         summary = ". ".join(changed) or "nothing has changed"
         log.info("reloaded the config: %s", summary)

@@ -48,7 +48,9 @@ class Page:
         self.until_shown(f" {status.total_capacity} slots across bundles")
 
     def until_shown(self, words):
-        WebDriverWait(self.browser, PATIENCE, 0.02).until(lambda _: words in self.find("body").text, words)
+        WebDriverWait(self.browser, PATIENCE, 0.02).until(
+            lambda _: words in self.run("return document.body.innerText"), words
+        )
 
     def find(self, selector):
         return self.browser.find_element("css selector", selector)
@@ -156,7 +158,7 @@ def test_a_mask_leads_to_its_episode_and_a_bundle_to_its_tasks_whatever_their_na
     assert [target_of(link) for link in links] == [("tasks", {"bundle": [each]}) for each in (name, "other", name)]
     for chosen in ("other", name):
         page.browser.find_element("link text", chosen).click()
-        WebDriverWait(page.browser, PATIENCE).until(lambda _, chosen=chosen: f"{chosen}\n" in page.find("#bundle").text)
+        page.until_shown(f"Workers of {chosen}")
     assert page.all("main :is(img, script, b)") == []
 
 

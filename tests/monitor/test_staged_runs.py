@@ -151,6 +151,7 @@ async def test_a_mask_is_printed_with_a_command_that_shows_its_episode(stack):
 
 
 async def test_a_frozen_worker_its_loss_the_replays_reloads_and_a_restart_are_all_told(stack):
+    began = time.time()
     config = config_for(stack, "count", "replay = true\ncapacity = 4")
     broker = await stack.broker(config, source=None)
     [worker] = await workers(broker)
@@ -175,9 +176,8 @@ async def test_a_frozen_worker_its_loss_the_replays_reloads_and_a_restart_are_al
         kinds = [(each["kind"], each["count"]) for each in now["incidents"]]
         assert kinds[:2] == [("reloaded", 1), ("reload_refused", 1)]
         assert {("replayed", 2), ("worker_lost", 1), ("started", 1)} <= set(kinds[2:])
-        assert "capacity 4 -> 5" in now["incidents"][0]["detail"]
-        began = time.strftime("%H:%M", time.localtime(now["at"] - now["incidents"][-1]["latest_ago"]))
-        assert began in await printed(stack, broker)
+        assert [each["detail"] for each in now["incidents"][:2]] == ['bundle "count": capacity 4 -> 5', ""]
+        assert began < now["at"] - now["incidents"][-1]["latest_ago"] < time.time()
 
         await broker.restart()
         assert "took back 2 of the 2 episodes that were open" in await printed(stack, broker)
