@@ -115,6 +115,7 @@ class Episode:
         attempt: Attempt | None = None,
         implied: bool = False,
         probe: bool = False,
+        recorded: bool = False,
     ) -> Sequence[str]:
         """Returns the names of the bundle's reward components, as far as the broker knows them."""
         reference = pb.Task(
@@ -133,6 +134,7 @@ class Episode:
             attempt=codec.encode_attempt(attempt),
             implied=implied,
             probe=probe,
+            recorded=recorded,
         )
         frame = pb.Request(episode=self.id, seed=seed)
         try:
