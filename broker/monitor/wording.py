@@ -3,6 +3,7 @@
 from broker.console.text import printable
 
 _LONGEST_TEXT = 240
+_CUT = " ... "
 
 
 def duration(seconds: float) -> str:
@@ -22,7 +23,26 @@ def percent(part: float, whole: float) -> str:
     return f"{min(share, 99) if part < whole else share:.0f}%"
 
 
+def age(seconds: float) -> str:
+    """A duration in whole units, for the time since something happened."""
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def ago(seconds: float) -> str:
+    return f"{age(seconds)} ago"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def excerpt(text: str) -> str:
-    """One printable line of bounded length."""
+    """One printable line of bounded length. The middle gives way, since a traceback ends with its cause."""
     line = printable(text)
-    return line if len(line) <= _LONGEST_TEXT else line[: _LONGEST_TEXT - 3] + "..."
+    if len(line) <= _LONGEST_TEXT:
+        return line
+    kept = (_LONGEST_TEXT - len(_CUT)) // 2
+    return line[:kept] + _CUT + line[-kept:]
