@@ -37,6 +37,9 @@ def status_of(
         incidents=loop.incidents.newest_first(now),
         strays=loop.strays.total.usage(now),
     )
+    for incident in status.incidents:
+        if incident.episode in loop.episodes:  # its id would let any reader play it
+            incident.episode = ""
     for current, versions in bundles:
         for workers in versions:
             _add_workers(status, workers)

@@ -93,7 +93,7 @@ def _outcomes_by_task(store: Store, query: pb.ListTasksRequest) -> dict[_Key, _O
     period = query.period
     for _, first, last in entries_in(store, query):
         seed = first.seeded.seed
-        if last is None or seed.recorded:  # a recorded rollout was counted when it was played
+        if last is None or seed.probe or seed.recorded:  # a recorded rollout was counted when it was played
             continue
         since = first.at - (first.at - query.since) % period if period else 0
         task = seed.task

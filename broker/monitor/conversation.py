@@ -61,6 +61,8 @@ def _said(event: pb.Event) -> Iterator[tuple[str, str]]:
         case "seeded":
             if event.seeded.seed.recorded:
                 yield "broker", "This plays a recorded rollout again, to score it anew."
+            if event.seeded.seed.probe:
+                yield "broker", "This is played only to learn of its task, as an export does."
             if texts.system_prompt:
                 yield "system", texts.system_prompt
             yield "prompt", texts.prompt or ("(only the trainer has it)" if is_kept else _NOT_KEPT)

@@ -86,7 +86,8 @@ def _details(event: pb.Event) -> Row:
 def _seed(seeded: pb.Seeded) -> Row:
     seed = seeded.seed
     task = {"split": seed.task.split, "index": seed.task.index, "task_id": seed.task.task_id}
-    return {"bundle": seed.bundle, "version": seeded.version, "job": seed.job, **task, "rescored": seed.recorded}
+    purpose = {"recorded": seed.recorded, "probe": seed.probe}
+    return {"bundle": seed.bundle, "version": seeded.version, "job": seed.job, **task, **purpose}
 
 
 def _outcome(verdict: pb.Verdict) -> Row:

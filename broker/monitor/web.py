@@ -11,6 +11,7 @@ import ssl
 import time
 from collections.abc import AsyncIterator, Callable
 from importlib.resources import files
+from typing import NamedTuple
 
 import orjson
 from aiohttp import web
@@ -21,6 +22,7 @@ from broker.console.options import is_loopback, split_address
 from broker.console.process import listen
 from broker.monitor import metrics
 from broker.monitor.history import INTERVAL, History
+from broker.monitor.journal_pages import PAGES, JournalReader, journal_page
 from broker.monitor.trouble import by_bundle
 from broker.monitor.view import Overview, detail_of, overview_of
 from broker.settings import BrokerOptions
@@ -44,6 +46,7 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="episode-broker: any name, and a token as the password"'}
+_ADMIN_CHALLENGE = {"WWW-Authenticate": 'Basic realm="episode-broker: any name, and the admin token as the password"'}
 _STOP_TIMEOUT = 1.0
 
 log = logging.getLogger(__name__)
@@ -51,16 +54,24 @@ log = logging.getLogger(__name__)
 log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
 
 
+class Gates(NamedTuple):
+    """Whether a token may read each."""
+
+    status: Callable[[str], bool]
+    journal: Callable[[str], bool]
+
+
 @contextlib.asynccontextmanager
 async def web_page(
-    address: str, status: Callable[[], pb.StatusResponse], allows: Callable[[str], bool], options: BrokerOptions
+    address: str, status: Callable[[], pb.StatusResponse], journal: JournalReader, gates: Gates, options: BrokerOptions
 ) -> AsyncIterator[None]:
     host, port = split_address(address)
-    page = _Page(status, allows, on_loopback=is_loopback(host))
+    page = _Page(status, journal, gates, on_loopback=is_loopback(host))
     tls = _tls(options)
     async with contextlib.AsyncExitStack() as stack:
         socket = stack.enter_context(listen(host, port, "--web"))
-        runner = web.ServerRunner(web.Server(page.answer, access_log=None, logger=log), shutdown_timeout=_STOP_TIMEOUT)
+        server = web.Server(page.answer, access_log=None, logger=log, handler_cancellation=True)
+        runner = web.ServerRunner(server, shutdown_timeout=_STOP_TIMEOUT)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         await web.SockSite(runner, socket, ssl_context=tls).start()
@@ -73,11 +84,12 @@ async def web_page(
 
 class _Page:
     def __init__(
-        self, status: Callable[[], pb.StatusResponse], allows: Callable[[str], bool], *, on_loopback: bool
+        self, status: Callable[[], pb.StatusResponse], journal: JournalReader, gates: Gates, *, on_loopback: bool
     ) -> None:
         self._status = status
-        self._allows = allows
-        self._only_loopback_names = on_loopback and allows("")
+        self._journal = journal
+        self._gates = gates
+        self._only_loopback_names = on_loopback and gates.status("")
         folder = files(__package__) / "page"
         self._files = {path: ((folder / name).read_bytes(), kind) for path, (name, kind) in _FILES.items()}
         self._history = History()
@@ -97,7 +109,7 @@ class _Page:
 
     async def answer(self, request: web.BaseRequest) -> web.Response:
         refusal = self._refusal(request)
-        response = self._content(request) if refusal is None else refusal
+        response = await self._content(request) if refusal is None else refusal
         response.headers.update(_HEADERS)
         return response
 
@@ -105,7 +117,10 @@ class _Page:
         # Without a token, a site that points its own name at 127.0.0.1 could otherwise read the page (DNS rebinding).
         if self._only_loopback_names and not is_loopback(_host_name(request.headers.get("Host", "localhost"))):
             return web.Response(status=403, text="Ask for this page as localhost, or give the broker a token.\n")
-        if not self._allows(_token(request.headers.get("Authorization", ""))):
+        token = _token(request.headers.get("Authorization", ""))
+        if request.path in PAGES and not self._gates.journal(token):
+            return web.Response(status=401, headers=_ADMIN_CHALLENGE, text="The journal needs the admin token.\n")
+        if not self._gates.status(token):
             # A prompt at each refresh would keep the page from saying that its token is refused.
             challenge = {} if request.path == "/page.json" else _CHALLENGE
             return web.Response(status=401, headers=challenge, text="This needs the client or admin token.\n")
@@ -113,8 +128,11 @@ class _Page:
             return web.Response(status=405, headers={"Allow": "GET, HEAD"}, text="This page is read-only.\n")
         return None
 
-    def _content(self, request: web.BaseRequest) -> web.Response:
+    async def _content(self, request: web.BaseRequest) -> web.Response:
         path = request.path
+        if path in PAGES:
+            page = await journal_page(self._journal, path, request.query)
+            return web.Response(status=page.status, text=page.html(), content_type="text/html")
         if path == "/metrics":
             return web.Response(body=metrics.render(self._status()), headers={"Content-Type": CONTENT_TYPE_LATEST})
         if path == "/page.json":
@@ -122,7 +140,7 @@ class _Page:
         if path in self._files:
             body, kind = self._files[path]
             return web.Response(body=body, content_type=kind, charset="utf-8")
-        return web.Response(status=404, text="There is only / and /metrics.\n")
+        return web.Response(status=404, text="There is no such page. Start at /.\n")
 
     def _page_data(self, wanted: str) -> bytes:
         """Every bundle in brief, and one in full: the one that is wanted, or else the worst."""

@@ -20,6 +20,7 @@ class Role(Enum):
 
 
 READERS = (Role.CLIENT, Role.ADMIN)
+ADMINS = (Role.ADMIN,)
 _ROLES = {
     "Play": (Role.CLIENT,),
     "Work": (Role.WORKER,),
@@ -60,7 +61,7 @@ class Access(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
-        roles = _ROLES.get(handler_call_details.method.rpartition("/")[2], (Role.ADMIN,))
+        roles = _ROLES.get(handler_call_details.method.rpartition("/")[2], ADMINS)
         header = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
         token = str(header).removeprefix("Bearer ")
         if self.allows(token, roles):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import signal
 from collections.abc import Callable
+from functools import partial
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -14,7 +15,7 @@ from broker.console.process import listen, prepare_to_serve
 from broker.episodes import MIB, BrokerError
 from broker.journal.reader import Reader
 from broker.journal.writer import Journal
-from broker.service.access import READERS, Access
+from broker.service.access import ADMINS, READERS, Access
 from broker.service.broker import Broker
 from broker.service.launchers import Launchers
 from broker.service.rpcs import Rpcs
@@ -70,9 +71,10 @@ async def serve(settings: Settings, reread: Callable[[], Settings], announce: Ca
             stack.push_async_callback(server.stop, _LAST_REPLIES)
             stack.callback(rpcs.finish_streams)
             if options.web:
-                from broker.monitor.web import web_page
+                from broker.monitor.web import Gates, web_page
 
-                page = web_page(options.web, broker.status, lambda token: access.allows(token, READERS), options)
+                gates = Gates(partial(access.allows, roles=READERS), partial(access.allows, roles=ADMINS))
+                page = web_page(options.web, broker.status, reader, gates, options)
                 await stack.enter_async_context(page)
 
         async def serving(has_begun: bool) -> None:

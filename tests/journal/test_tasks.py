@@ -90,7 +90,7 @@ def test_episodes_are_chosen_and_parted_by_bundle_job_and_time(tmp_path):
         assert means(bundle="b", period=HOUR, since=NOON - 5) == [("", NOON - 5, 1.5), ("", NOON + HOUR - 5, 4)]
 
 
-@pytest.mark.parametrize("why", ["recorded"])
+@pytest.mark.parametrize("why", ["recorded", "probe"])
 def test_an_episode_that_is_no_rollout_is_not_counted(tmp_path, why):
     with journal_of(tmp_path, [rows_of(1), rows_of(0, **{why: True})]) as store:
         assert [(each.scored, each.mean) for each in results(store)] == [(1, 1)]

@@ -75,7 +75,8 @@ def serving(page):
     stop = asyncio.Event()
 
     async def serve():
-        async with web.web_page(page.address, lambda: page.status, lambda _: page.is_allowed, BrokerOptions()):
+        gates = web.Gates(status=lambda _: page.is_allowed, journal=lambda _: False)
+        async with web.web_page(page.address, lambda: page.status, None, gates, BrokerOptions()):
             serves.set()
             await stop.wait()
 

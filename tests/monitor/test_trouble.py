@@ -128,6 +128,7 @@ def test_a_lost_worker_and_all_its_replays_are_a_line_each_with_their_time():
     world.kill_worker(worker)
     lost_at = clock(world)
     world.add_worker()
+    assert "2000 episodes replayed" in printed(world) and rollouts[-1].id not in str(status_of(world))
     world.play(*rollouts)
     wait(world, 30)
     text = printed(world)
