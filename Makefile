@@ -1,7 +1,8 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+TRAIN_INSTALLED := .tools/train/.installed
 
-.PHONY: install test quick lint stubs reference demo nemo-rl bench chaos gym-sweep constraints
+.PHONY: install test quick lint stubs reference demo train nemo-rl bench chaos gym-sweep constraints
 
 install: $(INSTALLED)
 
@@ -31,6 +32,13 @@ reference: install
 
 demo: install
 	$(BIN)/python -m examples.demo
+
+$(TRAIN_INSTALLED): pyproject.toml examples/train/requirements.txt examples/train/constraints.txt scripts/install_train.sh
+	scripts/install_train.sh
+	touch $@
+
+train: $(TRAIN_INSTALLED)
+	.tools/train/bin/python -m examples.train $(SEED:%=--seed=%) $(FAULTS:%=--faults=%)
 
 nemo-rl: install
 	$(BIN)/python -m examples.nemo_rl_check "$$NEMO_RL" --venv "$$NEMO_RL_VENV"
