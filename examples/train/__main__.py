@@ -1,9 +1,12 @@
 """Trains a toy model with TRL's GRPO through a facade and a broker. The exit status is 1 if any rollout is masked."""
 
 import argparse
+import asyncio
 import os
+import signal
 
-from examples.demo import run_until_stopped, step
+from broker.console.process import run_command
+from examples.demo import STOP_SIGNALS, step, stop
 
 
 def train(seed: int, *, with_faults: bool) -> None:
@@ -14,6 +17,16 @@ def train(seed: int, *, with_faults: bool) -> None:
     run(seed, with_faults=with_faults)
 
 
+def stop_between_tasks(*_: object) -> None:
+    """An interrupt that is raised inside a rollout's task would print a traceback."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        stop()
+    else:
+        loop.call_soon_threadsafe(stop)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.train", description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="fixes the whole run (default: %(default)s)")
@@ -21,7 +34,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if not 0 <= arguments.seed < 2**32:
         parser.error("--seed must be from 0 to 2**32 - 1")
-    run_until_stopped(lambda: train(arguments.seed, with_faults=bool(arguments.faults)))
+    for number in STOP_SIGNALS:
+        signal.signal(number, stop_between_tasks)
+    run_command(lambda: train(arguments.seed, with_faults=bool(arguments.faults)))
 
 
 if __name__ == "__main__":

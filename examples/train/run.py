@@ -6,6 +6,7 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from time import monotonic
 
+import aiohttp
 import torch
 import transformers
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -33,7 +34,10 @@ def run(seed: int, *, with_faults: bool) -> None:
         keep_to_itself(folder)
         with step(f"Starting a broker with {SLOTS} slots, and a facade"):
             servers = Servers(folder, stack, replay=with_faults)
-        result = _train(servers, seed, with_faults)
+        try:
+            result = _train(servers, seed, with_faults)
+        except* aiohttp.ClientError as errors:
+            raise servers.facade.failure(f"failed a request: {errors.exceptions[0]}") from None
         with step("Cleaning up"):
             ignore_stop_signals()
             stack.close()

@@ -33,7 +33,8 @@ class Servers:
         self._broker_stack = stack.enter_context(ExitStack())
         self.address = self._start_broker("127.0.0.1:0")
         serve = ["serve", f"--broker={self.address}", "--port=0", "--max-held=0"]
-        self.url = _listening(stack.enter_context(self._session("the facade", "gym-facade", serve)))
+        self.facade = stack.enter_context(self._session("the facade", "gym-facade", serve))
+        self.url = _listening(self.facade)
 
     def export_rows(self) -> list[Json]:
         arguments = ["export", _BUNDLE, str(self._folder), f"--broker={self.address}"]
