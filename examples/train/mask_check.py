@@ -40,8 +40,8 @@ def check_masks(url: str, row: Json) -> None:
     claims = {
         "masked rollouts leave the gradient as it is": _same(_gradient(mixed, _GROUP), expected),
         "a wholly masked batch has no gradient": not _gradient(masked, _GROUP).any(),
-        "a reward of None alone would change it": not _same(_gradient(left_in_loss, _GROUP), expected),
-        "an env_mask of zeros alone would change it": not _same(_gradient(left_in_baseline, _GROUP), expected),
+        "a reward of None alone changes the gradient": not _same(_gradient(left_in_loss, _GROUP), expected),
+        "an env_mask of zeros alone changes the gradient": not _same(_gradient(left_in_baseline, _GROUP), expected),
     }
     for claim, holds in claims.items():
         if not holds:

@@ -1,6 +1,5 @@
 """Runs' reward curves, over the best that ignoring the hints can reach."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -18,7 +17,7 @@ def draw(results: Sequence[Result], path: Path) -> None:
     axes = figure.subplots()
     for result in results:
         ends = range(_WINDOW, len(result.curve) + 1, _WINDOW)
-        means = [_mean(result.curve[end - _WINDOW : end]) for end in ends]
+        means = [fmean(result.curve[end - _WINDOW : end]) for end in ends]
         style = {"color": "black", "linestyle": "", "marker": "."} if result.faults else {}
         axes.plot(ends, means, label=f"{result.label}: {result.before.mean:.2f} to {result.after.mean:.2f}", **style)
     axes.axhline(float(BLIND_BEST), color="grey", linestyle="--", label="The best that ignores the hints")
@@ -27,8 +26,3 @@ def draw(results: Sequence[Result], path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False, ncols=2)
     figure.savefig(path, dpi=110)
-
-
-def _mean(steps: Sequence[float | None]) -> float:
-    scored = [reward for reward in steps if reward is not None]
-    return fmean(scored) if scored else math.nan

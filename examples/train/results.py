@@ -40,8 +40,8 @@ class Result(BaseModel):
     seed: int
     before: Estimate
     after: Estimate
-    curve: list[float | None]
-    """Each step's mean reward, or None if all of its batch was masked."""
+    curve: list[float]
+    """Each step's mean reward."""
     rollouts: int
     failures: list[str]
     """Why each masked rollout was."""

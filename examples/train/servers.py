@@ -24,7 +24,7 @@ _LISTENING = re.compile(r"listening on (\S+)\n")
 
 
 class Servers:
-    """`stack` ends them."""
+    """Starts both. They end when `stack` closes."""
 
     def __init__(self, folder: Path, stack: ExitStack, *, replay: bool) -> None:
         self._folder = folder

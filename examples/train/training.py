@@ -37,26 +37,21 @@ class Training:
         rewards: list[float] = []
         for number in range(_BATCHES_TO_MEASURE):
             rewards += _scored(self._play(self._prompts * GROUP, f"{when} {number}"))
-            if not rewards:
-                raise BrokerError(f"a whole batch was masked. The last cause: {self.failures[-1]}")
             self._progress.update(bar, advance=1, reward=f"{fmean(rewards):.2f}")
         return Estimate.of(rewards)
 
-    def learn(self) -> list[float | None]:
+    def learn(self) -> list[float]:
         """Returns each step's mean reward."""
         bar = self._progress.add_task("Training", total=_STEPS, reward="")
-        curve: list[float | None] = []
-        lately: list[float] = []
+        curve: list[float] = []
 
         def rollout_func(prompts: list[str], trainer: GRPOTrainer) -> Batch:
             batch = self._play(prompts, f"step {trainer.state.global_step}")
-            rewards = _scored(batch)
-            curve.append(fmean(rewards) if rewards else None)
-            self._progress.update(bar, advance=1, reward=f"{curve[-1]:.2f}" if rewards else "masked")
-            lately.extend(rewards)
-            if len(curve) % _STEPS_A_LINE == 0 and lately:
-                self._progress.print(f"Up to step {len(curve):3} of {_STEPS}: mean reward {fmean(lately):.2f}")
-                lately.clear()
+            curve.append(fmean(_scored(batch)))
+            self._progress.update(bar, advance=1, reward=f"{curve[-1]:.2f}")
+            if len(curve) % _STEPS_A_LINE == 0:
+                lately = fmean(curve[-_STEPS_A_LINE:])
+                self._progress.print(f"Up to step {len(curve):3} of {_STEPS}: mean reward {lately:.2f}")
             return batch
 
         settings = {"seed": self._seed, "max_steps": _STEPS, "learning_rate": _LEARNING_RATE}
@@ -68,6 +63,8 @@ class Training:
         batch = play_batch(self._url, policy, prompts, max_turns=GUESSES)
         self.rollouts += len(prompts)
         self.failures += filter(None, batch["failure"])
+        if not _scored(batch):  # TRL would go on, and with no broker each step waits a minute
+            raise BrokerError(f"a whole batch was masked. The last cause: {self.failures[-1]}")
         return batch
 
 
