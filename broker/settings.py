@@ -49,7 +49,7 @@ class BundleOptions(SourceOptions):
     """The flags that a bundle's table in the config may set for itself."""
 
     capacity: Positive | None = option(
-        None, "N", f"most episodes of a bundle at once (default: what its workers offer, {DEFAULT_SLOTS} each)"
+        None, "N", f"a bundle's slots, which the broker's own workers then offer (default: {DEFAULT_SLOTS} a worker)"
     )
     workers: Count = option(
         1,

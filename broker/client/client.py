@@ -156,16 +156,22 @@ class Client:
         """Has the broker take up its config and its bundles' files. Returns what changed, a line for each thing."""
         return list((await self._unary("Reload", pb.ReloadRequest(), None)).changes)
 
-    async def list_episodes(self, query: pb.ListEpisodesRequest) -> AsyncIterator[pb.ListEpisodesResponse]:
-        async with self._stub() as stub:
-            async for episode in stub.ListEpisodes(query, metadata=self._credentials.metadata, timeout=self._timeout):
-                yield episode
+    def list_episodes(self, query: pb.ListEpisodesRequest) -> AsyncIterator[pb.ListEpisodesResponse]:
+        return self._search("ListEpisodes", query)
 
-    async def list_tasks(self, query: pb.ListTasksRequest) -> AsyncIterator[pb.ListTasksResponse]:
-        """It has no deadline, since the broker may read a long journal before its first answer."""
+    def list_tasks(self, query: pb.ListTasksRequest) -> AsyncIterator[pb.ListTasksResponse]:
+        return self._search("ListTasks", query)
+
+    async def _search(self, method: str, query: object) -> AsyncIterator[Any]:
+        """A long journal on a busy host takes minutes, so the timeout is only for the broker to take the question."""
         async with self._stub() as stub:
-            async for page in stub.ListTasks(query, metadata=self._credentials.metadata):
-                yield page
+            call = getattr(stub, method)(query, metadata=self._credentials.metadata)
+            try:
+                await asyncio.wait_for(call.initial_metadata(), self._timeout)
+            except TimeoutError:
+                raise explain(self.address, Break("", grpc.StatusCode.DEADLINE_EXCEEDED)) from None
+            async for answer in call:
+                yield answer
 
     async def _unary(self, method: str, request: object, timeout: float | None) -> Any:
         async with self._stub() as stub:

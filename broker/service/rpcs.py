@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
@@ -136,11 +136,14 @@ class Rpcs:
             return pb.ReloadResponse(changes=map(codec.valid, await self._broker.reload()))
 
     async def ListEpisodes(self, request: pb.ListEpisodesRequest, context: Context) -> None:
-        async with _explained(context), contextlib.aclosing(self._reader.episodes(request)) as episodes:
-            async for episode in episodes:
-                await context.write(episode)
+        await _relay(self._reader.episodes(request), context)
 
     async def ListTasks(self, request: pb.ListTasksRequest, context: Context) -> None:
-        async with _explained(context), contextlib.aclosing(self._reader.tasks(request)) as pages:
-            async for page in pages:
-                await context.write(page)
+        await _relay(self._reader.tasks(request), context)
+
+
+async def _relay(answers: AsyncGenerator[object, None], context: Context) -> None:
+    await context.send_initial_metadata(())  # tells the client that we are at work
+    async with _explained(context), contextlib.aclosing(answers):
+        async for answer in answers:
+            await context.write(answer)

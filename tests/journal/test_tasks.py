@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import statistics
 import sys
 
@@ -163,3 +164,10 @@ async def test_a_long_answer_comes_whole_and_a_reader_that_goes_leaves_no_proces
     psutil.Process(scan).suspend()
     reading.cancel()
     await until(lambda: not scans(), "the end of the scan")
+
+
+async def test_a_frozen_broker_is_given_up(stack):
+    broker = await stack.broker()
+    broker.signal(signal.SIGSTOP)
+    code, output = await stack.run("episode-broker", "tasks", f"--broker={broker.address}", "--broker-timeout=0.5")
+    assert (code, output.startswith(f"error: no broker answers at {broker.address}")) == (1, True), output
