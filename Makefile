@@ -17,6 +17,7 @@ test: lint
 	$(BIN)/pytest --numprocesses=3 --dist=loadfile -p no:benchmark
 
 quick: lint
+	scripts/promtool.sh
 	$(BIN)/pytest -m "not servers" --numprocesses=auto --maxprocesses=4 -p no:benchmark
 
 lint: install

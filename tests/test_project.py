@@ -102,7 +102,10 @@ def test_the_manuals_config_is_accepted(tmp_path):
 async def test_the_readmes_commands_run_as_typed(stack):
     blocks = re.findall(r"(?s)```sh\n(.*?)```", PAGES[0].read_text())
     commands = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
-    assert [command[1] for command in commands] == ["demo", "test", "check", "export", "serve", "serve", "status"]
+    assert " ".join(command[1] for command in commands) == "demo train test check export serve serve tasks status"
+    make, target = commands.pop(1)  # which needs torch, so it is only looked up
+    code, output = await stack.run(shutil.which(make), "--dry-run", target)
+    assert (code, "examples.train" in output) == (0, True), output
     assert commands.pop(1) == (ROOT / ".ci/run").read_text().split()[-2:]  # which is what is running now
 
     make, target = commands.pop(0)

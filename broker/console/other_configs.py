@@ -13,7 +13,7 @@ BROKER_KEYS = frozenset({
     "hand_over", "idle_timeout", "job_timeout", "jobs", "journal", "journal_age", "journal_size", "listen",
     "max_deploys", "max_queue", "max_workers", "outage_timeout", "queue_timeout", "ray", "ray_cpus", "ray_memory",
     "ray_resources", "ray_slots", "replay", "replay_attempts", "replay_timeout", "reward", "sandbox", "total_capacity",
-    "warm_timeout", "web", "worker_timeout", "worker_token_file",
+    "transcript_size", "transcripts", "warm_timeout", "web", "worker_timeout", "worker_token_file",
 })  # fmt: skip
 """Settings that the broker has, and neither a facade nor a worker."""
 DIALLER_KEYS = frozenset({"broker", "bundle", "host", "job", "masked_as_error", "max_held", "mcp", "port", "slots"})
