@@ -63,10 +63,10 @@ def write_journal(folder, episodes):
             values = []
             for number in range(start, start + 1000):
                 episode = new_episode_id()
-                values += (episode, SEED, seeds[number % TASKS], None)
+                values += (episode, SEED, seeds[number % TASKS])
                 for event in between:
-                    values += (episode, OTHER, event, None)
-                values += (episode, END, ends[number % len(ends)], None)
+                    values += (episode, OTHER, event)
+                values += (episode, END, ends[number % len(ends)])
             store.append(values)
 
 

@@ -40,6 +40,9 @@ _SEGMENT = r"(?!\.\.?(?:/|\Z))[^/?#%\\\x00-\x1f\x7f\ud800-\udfff]+"
 TOOL_NAME = re.compile(rf"(?=.{{1,{MAX_NAME_LENGTH}}}\Z)(?!ng-[^/]*/){_SEGMENT}(?:/{_SEGMENT})*")
 """A name that arrives unchanged as a URL's path. What is under `ng-rollout/` and the like is Gym's own."""
 
+Texts = Mapping[str, str]
+"""One event's part of its episode's transcript, under the names of the proto's `Texts`."""
+
 
 class Kind(StrEnum):
     """Why an episode was masked. Gym's names where one fits, and ours in Gym's `server:kind` form."""

@@ -17,9 +17,10 @@ def describe(error: BaseException) -> str:
 
 def shortened(text: str, room: int) -> tuple[str, int]:
     """The text in at most `room` bytes, without its middle if need be, and how many bytes that takes."""
+    size = len(text) if text.isascii() else len(text.encode())
+    if size <= room:
+        return text, size
     whole = text.encode()
-    if len(whole) <= room:
-        return text, len(whole)
     half = (room - LONGEST_GAP) // 2
     start = whole[:half].decode(errors="ignore")
     end = whole[len(whole) - half :].decode(errors="ignore")

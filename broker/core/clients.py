@@ -22,6 +22,7 @@ from broker.episodes import (
     Output,
     Task,
 )
+from broker.play.effects import Write
 from broker.play.play import Play, PlayState
 from broker.play.requests import Call, Close, ListTools, Request, Seed, read_call, read_verify, reply_after_end
 from broker.play.transcript import begin_transcript
@@ -220,15 +221,15 @@ class Clients:
         return task
 
 
-def _first_entry(seed: pb.Seed, served: Served, task: Task) -> pb.Event:
+def _first_entry(seed: pb.Seed, served: Served, task: Task) -> Write:
     entry = pb.Event()
     seeded = entry.seeded
     seeded.seed.CopyFrom(seed)
     seeded.fingerprint = served.version.fingerprint
     seeded.version = served.version_name
     seeded.replay = served.table.replay
-    begin_transcript(entry, task, served.table.transcript_bytes)
-    return entry
+    prompts = begin_transcript(seeded, task, served.table.transcript_bytes)
+    return Write(entry, binding=True, texts=prompts)
 
 
 def _read(client: str, frame: pb.Request, kind: str, wants_whole: bool) -> Request:

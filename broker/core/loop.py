@@ -187,7 +187,7 @@ class EffectLoop:
         pooled = episode.pooled
         match effect:
             case Write():
-                ticket = self._journal.append(pooled.id, effect.entry)
+                ticket = self._journal.append(pooled.id, effect.entry, effect.texts)
                 if effect.binding:
                     episode.ticket = ticket
             case Respond():

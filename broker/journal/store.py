@@ -4,9 +4,10 @@ One table holds one `Event` message a row, numbered by `seq`. A row's `mark` say
 seed, its end or any other. Only seeds and ends are indexed, so the calls between them are cheap to write. SQLite uses
 that index only for a query that repeats its condition, which is why queries say `mark > 0 AND mark = ...`.
 
-A second table holds the events' `Texts` under the same numbers, so that transcripts can be forgotten before their
-episodes, and are not read at a restart. Its `upto` is a running total of their bytes. A file need not have that table,
-and a release that does not know it can still use the file.
+A second table holds the events' texts, so that transcripts can be forgotten before their episodes, and are not read at
+a restart. A row has those of a run of events, as a JSON list of each one's number and texts. Its `seq` is the last of
+those numbers, and its `upto` a running total of bytes. A file need not have that table, and a release that does not
+know it can still use the file.
 
 A group of events is one INSERT, so a commit is a single call into SQLite and gives up the GIL once. A file that cannot
 be understood is reported and never changed.
@@ -20,10 +21,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import orjson
 from google.protobuf.message import DecodeError
 
 from broker.console.disks import NO_ROOM, is_full
-from broker.episodes import MIB, BrokerError
+from broker.episodes import MIB, BrokerError, Texts
 from broker.wire import broker_pb2 as pb
 
 FILE_NAME = "journal.sqlite"
@@ -31,7 +33,7 @@ FORMAT = 1
 OTHER = 0
 SEED = 1
 END = 2
-COLUMNS = 4
+COLUMNS = 3
 
 _APPLICATION_ID = int.from_bytes(b"EpBr")
 _SCHEMA = f"""
@@ -42,26 +44,15 @@ _SCHEMA = f"""
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
-_FOR_WRITING = """
-    CREATE TABLE IF NOT EXISTS texts (seq INTEGER PRIMARY KEY, upto INTEGER NOT NULL, texts BLOB NOT NULL);
-    PRAGMA temp_store = MEMORY;
-    CREATE TEMP VIEW entries (episode, mark, event, texts) AS VALUES (NULL, NULL, NULL, NULL);
-    CREATE TEMP TRIGGER to_both_tables INSTEAD OF INSERT ON entries BEGIN
-        INSERT INTO events (episode, mark, event) VALUES (NEW.episode, NEW.mark, NEW.event);
-        INSERT INTO texts
-            SELECT last_insert_rowid(), length(NEW.texts) + coalesce(last_upto, 0), NEW.texts
-            FROM (SELECT (SELECT upto FROM texts ORDER BY seq DESC LIMIT 1) AS last_upto)
-            WHERE NEW.texts IS NOT NULL;
-    END;
-"""
+_TEXTS = "CREATE TABLE IF NOT EXISTS texts (seq INTEGER PRIMARY KEY, upto INTEGER NOT NULL, texts BLOB NOT NULL)"
+_NEWEST_UPTO = "SELECT upto FROM texts ORDER BY seq DESC LIMIT 1"
 _FAILED_WRITES = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "SQLITE_IOERR_SHMOPEN")
 _ROWS_PER_INSERT = 250
+_TEXTS_PER_ROW = 32
 _ROWS_PER_PRUNE = 20_000
 _TEXT_BYTES_PER_PRUNE = 4 * MIB
 """Commits wait meanwhile."""
 _ROWS_PER_PAGE = 1000
-
-Value = str | int | bytes | None
 
 
 class Entry(NamedTuple):
@@ -82,7 +73,8 @@ class Store:
     def __init__(self, folder: Path, *, writable: bool = False) -> None:
         path = folder / FILE_NAME
         self.path = path
-        self._is_prepared = False
+        self._upto: int | None = None
+        """Of the last texts that it added."""
         if not (writable or os.path.isfile(path)):
             raise BrokerError(f"there is no journal in {folder}. Give the --state-dir that the broker was given.")
         with self.explained():
@@ -119,7 +111,7 @@ class Store:
             fix = "Free some space, check the folder's permissions, or choose another --state-dir."
             kind = NoRoom if self._is_for_lack_of_room(error) else BrokerError
             raise kind(f"cannot use the journal {self.path}: {error}. {fix}") from None
-        except (sqlite3.Error, DecodeError) as error:
+        except (sqlite3.Error, DecodeError, orjson.JSONDecodeError) as error:
             fix = "It is left as it is. Move it aside, or choose another --state-dir."
             raise BrokerError(f"cannot use the journal {self.path}: {error}. {fix}") from None
 
@@ -142,20 +134,31 @@ class Store:
             )
         self._db.execute("PRAGMA synchronous = NORMAL")
 
-    def _prepare_to_write(self) -> None:
-        """Not when it is opened: a file that is refused must stay as it is."""
-        if not self._is_prepared:
-            self._db.executescript(_FOR_WRITING)
-            self._is_prepared = True
-
-    def append(self, values: Sequence[Value]) -> None:
-        """Adds rows, given as one flat list of episode, mark, event and its texts or None."""
-        size = _ROWS_PER_INSERT * COLUMNS
+    def append(self, values: Sequence[str | int | bytes]) -> None:
+        """Adds events, given as one flat list of episode, mark and event."""
         with self.explained():
-            self._prepare_to_write()
-            for start in range(0, len(values), size):
-                part = values[start : start + size]
-                self._db.execute(_insert(len(part) // COLUMNS), part)
+            self._insert("events (episode, mark, event)", values)
+
+    def append_texts(self, texts: Sequence[tuple[int, Texts]]) -> None:
+        """Each with the number of its event, in order."""
+        with self.explained():
+            if self._upto is None:  # not when it is opened, since a file that is refused must stay as it is
+                self._db.execute(_TEXTS)
+                self._upto = self._value(f"SELECT coalesce(({_NEWEST_UPTO}), 0)")
+            values: list[int | bytes] = []
+            for start in range(0, len(texts), _TEXTS_PER_ROW):
+                run = texts[start : start + _TEXTS_PER_ROW]
+                last_seq, _ = run[-1]
+                written = orjson.dumps(run)
+                self._upto += len(written)
+                values += (last_seq, self._upto, written)
+            self._insert("texts (seq, upto, texts)", values)
+
+    def _insert(self, table: str, values: Sequence[str | int | bytes]) -> None:
+        size = _ROWS_PER_INSERT * COLUMNS
+        for start in range(0, len(values), size):
+            part = values[start : start + size]
+            self._db.execute(_insert_statement(table, len(part) // COLUMNS), part)
 
     def prune(self, max_bytes: int, cutoff: float, keep_from: int) -> bool:
         """Forgets some of what is oldest, if past a bound. Returns whether it forgot anything.
@@ -163,7 +166,6 @@ class Store:
         Past `max_bytes`, texts go while they take over half of that. No event goes from `keep_from` on.
         """
         with self.explained():
-            self._prepare_to_write()
             first = self._value("SELECT coalesce(min(seq), 0) FROM events")
             pages = self._value("PRAGMA page_count") - self._value("PRAGMA freelist_count")
             is_too_large = pages * self._value("PRAGMA page_size") > max_bytes
@@ -176,16 +178,18 @@ class Store:
                 stop = self._first_since(cutoff, before=stop)
 
             portion = min(_TEXT_BYTES_PER_PRUNE, max_bytes // 20)
-            if is_too_large and (stop <= first or self._text_bytes() > max_bytes / 2):
-                return self._forget_texts(portion, before=self.last_seq() + 1)
-            if self._forget_texts(portion, before=stop):
-                return True
+            if self._has_texts():
+                texts_go_first = is_too_large and (stop <= first or self._text_bytes() > max_bytes / 2)
+                if self._forget_texts(portion, before=self.last_seq() + 1 if texts_go_first else stop):
+                    return True
             return stop > first and self._db.execute("DELETE FROM events WHERE seq < ?", [stop]).rowcount > 0
 
+    def _has_texts(self) -> bool:
+        return bool(self._value("SELECT count(*) FROM sqlite_master WHERE name = 'texts'"))
+
     def _text_bytes(self) -> int:
-        newest = "SELECT upto FROM texts ORDER BY seq DESC LIMIT 1"
         before_oldest = "SELECT upto - length(texts) FROM texts ORDER BY seq LIMIT 1"
-        return self._value(f"SELECT coalesce(({newest}) - ({before_oldest}), 0)")
+        return self._value(f"SELECT coalesce(({_NEWEST_UPTO}) - ({before_oldest}), 0)")
 
     def _forget_texts(self, portion: int, before: int) -> bool:
         """The oldest, up to about `portion` bytes."""
@@ -242,10 +246,25 @@ class Store:
             last, last_mark = marks[-1]
             if last_mark != END:
                 last = self.last_seq()
-            has_texts = self._value("SELECT count(*) FROM sqlite_master WHERE name = 'texts'")
-            its_texts = "SELECT texts FROM texts WHERE seq = e.seq" if has_texts else "NULL"
-            query = f"SELECT event, ({its_texts}) FROM events e WHERE seq BETWEEN ? AND ? AND episode = ?"
-            return [_with_texts(*row) for row in self._db.execute(query, [first, last, episode])]
+            query = "SELECT seq, event FROM events WHERE seq BETWEEN ? AND ? AND episode = ?"
+            events = {seq: pb.Event.FromString(event) for seq, event in self._db.execute(query, [first, last, episode])}
+            if self._has_texts():
+                self._add_texts(events)
+            return list(events.values())
+
+    def _add_texts(self, events: dict[int, pb.Event]) -> None:
+        query = "SELECT seq, texts FROM texts WHERE seq >= ? ORDER BY seq LIMIT 1"
+        read_up_to = 0
+        for seq in events:
+            if seq <= read_up_to:
+                continue
+            rows = self._db.execute(query, [seq]).fetchall()
+            if not rows:
+                return
+            read_up_to, run = rows[0]
+            for number, texts in orjson.loads(run):
+                if number in events:
+                    events[number].texts.CopyFrom(pb.Texts(**texts))
 
     def entries(self, since: float) -> Iterator[Entry]:
         """Of the episodes that were seeded since that time, newest first."""
@@ -273,12 +292,5 @@ class Store:
 
 
 @functools.cache
-def _insert(rows: int) -> str:
-    return "INSERT INTO entries VALUES " + ",".join(["(?,?,?,?)"] * rows)
-
-
-def _with_texts(stored: bytes, texts: bytes | None) -> pb.Event:
-    event = pb.Event.FromString(stored)
-    if texts is not None:
-        event.texts.MergeFromString(texts)
-    return event
+def _insert_statement(table: str, rows: int) -> str:
+    return f"INSERT INTO {table} VALUES " + ",".join(["(?,?,?)"] * rows)

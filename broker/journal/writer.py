@@ -1,23 +1,26 @@
 """Appending to the journal without making the event loop wait.
 
 Events are committed in groups, on a thread. Whatever must not be said before an event is safe waits on its ticket;
-the rest goes with the next group. If a commit fails, the file is removed, or the disk is full from the start, the
-broker plays on without a journal, and leaves a mark so that the next run does not trust the episodes that were open.
+the rest goes with the next group. Nothing waits for the texts of transcripts, so they follow their events in larger
+groups. If a commit fails, the file is removed, or the disk is full from the start, the broker plays on without a
+journal, and leaves a mark so that the next run does not trust the episodes that were open.
 """
 
 import asyncio
+import bisect
 import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing
+from operator import itemgetter
 from pathlib import Path
 
 import psutil
 
-from broker.episodes import BrokerError
+from broker.episodes import BrokerError, Texts
 from broker.journal.gap import last_gap, mark_gap, prepare_for_gap
-from broker.journal.store import END, OTHER, SEED, NoRoom, Store, Value
+from broker.journal.store import END, OTHER, SEED, NoRoom, Store
 from broker.wire import broker_pb2 as pb
 
 LINGER = 0.1
@@ -42,7 +45,12 @@ class Journal:
         """The ticket of the last event that was appended."""
         self.safe = 0
         """The ticket of the last event that would survive a killed process."""
-        self._values: list[Value] = []
+        self._values: list[str | int | bytes] = []
+        self._texts: list[tuple[int, Texts]] = []
+        """Each with its event's ticket."""
+        self._texts_due_at = 0.0
+        self._whole = 0
+        """The ticket up to which the texts are in the file too."""
         self._open: dict[str, int] = {}
         """The ticket of each open episode's seed, oldest first."""
         self._wake = asyncio.Event()
@@ -58,6 +66,7 @@ class Journal:
             self._reader = Store(folder)
             self.latest = self._store.last_seq()
             self.safe = self.latest
+            self._whole = self.latest
         except NoRoom as error:
             self._stop(error)
 
@@ -82,7 +91,7 @@ class Journal:
             self._stop(error)
             return None
 
-    def append(self, episode: str, event: pb.Event) -> int:
+    def append(self, episode: str, event: pb.Event, texts: Texts | None = None) -> int:
         """Returns the event's ticket."""
         if not self._writing:
             return self.latest
@@ -93,11 +102,9 @@ class Journal:
             self._open[episode] = self.latest
         elif mark == END:
             self._open.pop(episode, None)
-        texts = None
-        if event.HasField("texts"):
-            texts = event.texts.SerializeToString()
-            event.ClearField("texts")
-        self._values += (episode, mark, event.SerializeToString(), texts)
+        self._values += (episode, mark, event.SerializeToString())
+        if texts:
+            self._texts.append((self.latest, texts))
         return self.latest
 
     def nudge(self) -> None:
@@ -105,8 +112,10 @@ class Journal:
         self._wake.set()
 
     async def flush(self) -> None:
+        """Returns when all that has been appended is in the file, with its texts."""
         ticket = self.latest
-        while self.safe < ticket:
+        while self._whole < ticket:
+            self._texts_due_at = 0
             self.nudge()
             self._committed.clear()
             await self._committed.wait()
@@ -123,7 +132,7 @@ class Journal:
         loop = asyncio.get_running_loop()
         prune_at = 0.0
         with closing(self._store), closing(self._reader), ThreadPoolExecutor(1, "journal") as thread:
-            while self._writing and not (self._closing and not self._values):
+            while self._writing and not (self._closing and self._whole == self.latest):
                 await self._wake.wait()
                 if not self._closing:
                     self._wake.clear()
@@ -133,6 +142,9 @@ class Journal:
                     if self._values:
                         await self._commit(self._store, thread)
                         on_commit()
+                    if self._closing or loop.time() >= self._texts_due_at:
+                        self._texts_due_at = loop.time() + LINGER
+                        await self._commit_texts(self._store, thread)
                     if loop.time() >= prune_at and not await self._prune(self._store, thread, keep_from):
                         prune_at = loop.time() + _PRUNE_INTERVAL
                 except BrokerError as error:
@@ -145,6 +157,16 @@ class Journal:
         self._values = []
         await asyncio.get_running_loop().run_in_executor(thread, store.append, values)
         self.safe = max(self.safe, ticket)
+
+    async def _commit_texts(self, store: Store, thread: Executor) -> None:
+        """Only those of safe events, since a crash would give the others' numbers to new ones."""
+        ticket = self.safe
+        count = bisect.bisect_right(self._texts, ticket, key=itemgetter(0))
+        texts = self._texts[:count]
+        del self._texts[:count]
+        if texts:
+            await asyncio.get_running_loop().run_in_executor(thread, store.append_texts, texts)
+        self._whole = max(self._whole, ticket)
         self._committed.set()
 
     async def _prune(self, store: Store, thread: Executor, keep_from: int) -> bool:
@@ -162,6 +184,8 @@ class Journal:
                 log.error("no disk can record that the journal is incomplete. Remove it before the next start.")
         self._reader = None
         self._values.clear()
+        self._texts.clear()
         self.safe = self.latest
+        self._whole = self.latest
         self._committed.set()
         self._wake.set()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from broker.episodes import Texts
 from broker.play.requests import Request
 from broker.wire import broker_pb2 as pb
 
@@ -13,6 +14,7 @@ class Write:
     entry: pb.Event
     binding: bool = False
     """Nothing more that the play says, to a client or to its worker, may leave until the entry is safe."""
+    texts: Texts | None = None
 
 
 @dataclass(slots=True)

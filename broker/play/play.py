@@ -157,17 +157,15 @@ class Play:
         "stopwatch",
     )
 
-    def __init__(
-        self, first: pb.Event, bundle: BundleFacts, clients: Mapping[str, ConnectedClient], now: float
-    ) -> None:
-        seeded = first.seeded
+    def __init__(self, first: Write, bundle: BundleFacts, clients: Mapping[str, ConnectedClient], now: float) -> None:
+        seeded = first.entry.seeded
         self.state = SEEDING
         self.calls = CallLog(clients, now)
         self.stopwatch = Stopwatch(now)
         self.replay = seeded.replay
         self.replays = 0
         self._bundle = bundle
-        self._first: pb.Event | None = first
+        self._first: Write | None = first
         """The journal's first entry, until it is written."""
         self._effects: list[PlayEffect] = []
         self._inbox: list[_Waiting] = []
@@ -196,7 +194,7 @@ class Play:
         placed: bool,
     ) -> Self:
         """From the journal of the broker's last run. If it has a slot, the worker is asked to deploy it as ever."""
-        play = cls(entries[0], bundle, clients, now)
+        play = cls(Write(entries[0]), bundle, clients, now)
         play._first = None
         play._has_been_deployed = placed  # it may have been, and have run calls that the journal lacks
         play._enter(now, DEPLOYING if placed else QUEUED)
@@ -408,9 +406,7 @@ class Play:
         self.calls.check_before_scoring(verify)
         self._check_shown(verify.shown)
         self._verify = verify
-        entry = pb.Event(scoring=codec.SIGNAL)
-        self._transcript.add_reply(entry, verify.reply)
-        self._effects.append(Write(entry))
+        self._effects.append(Write(pb.Event(scoring=codec.SIGNAL), texts=self._transcript.add_reply(verify.reply)))
 
     def _take_call(self, call: Call, asked_at: float, parallel: bool) -> None:
         assumed = self.calls.assumed
@@ -482,7 +478,7 @@ class Play:
 
     def _write_seed(self) -> None:
         if self._first:
-            self._effects.append(Write(self._first, binding=True))
+            self._effects.append(self._first)
             self._first = None
 
     def _write_call(self, record: Record) -> None:
@@ -496,8 +492,8 @@ class Play:
         answered.step = record.number
         answered.digest = record.digest
         answered.is_error = output.is_error
-        self._transcript.add_output(entry, output.text)
-        self._effects.append(Write(entry, binding=self.replay))
+        texts = self._transcript.add_output(answered, output.text)
+        self._effects.append(Write(entry, binding=self.replay, texts=texts))
 
     def _confirm(self, seed: Request) -> None:
         bundle = self._bundle

@@ -3,10 +3,12 @@
 import contextlib
 import itertools
 import time
+from collections import namedtuple
 
 from broker.journal.store import END, OTHER, SEED, Store
 from broker.wire import broker_pb2 as pb
 
+Row = namedtuple("Row", "episode mark event texts")
 _ids = itertools.count()
 
 
@@ -17,20 +19,22 @@ def rows_of(outcome, task="t", *, age=0, at=None, output=None, row=b"", **seed):
     seed = {"bundle": "b", "job": "j", "task": named} | seed
     events = [(SEED, pb.Event(seeded={"seed": seed}), None)]
     if output is not None:
-        events.append((OTHER, pb.Event(answered={"step": 1}), pb.Texts(output=output).SerializeToString()))
+        events.append((OTHER, pb.Event(answered={"step": 1}), {"output": output}))
     if isinstance(outcome, str):
         events.append((END, pb.Event(ended={"failure": {"kind": "verifier_error", "reason": outcome}}), None))
     elif outcome is not None:
         events.append((END, pb.Event(ended={"reward": outcome}), None))
-    values = []
-    for mark, event, texts in events:
+    for _, event, _ in events:
         event.at = at or time.time() - age
-        values += (episode, mark, event.SerializeToString(), texts)
-    return values
+    return [Row(episode, *each) for each in events]
 
 
 @contextlib.contextmanager
 def journal_of(folder, episodes):
+    rows = list(itertools.chain.from_iterable(episodes))
     with contextlib.closing(Store(folder, writable=True)) as store:
-        store.append(list(itertools.chain.from_iterable(episodes)))
+        store.append([value for row in rows for value in (row.episode, row.mark, row.event.SerializeToString())])
+        for seq, row in enumerate(rows, 1):
+            if row.texts:
+                store.append_texts([(seq, row.texts)])
         yield store

@@ -1,19 +1,24 @@
 """`episode-broker episodes EPISODE`: what the model saw, and how it was scored."""
 
+import asyncio
+import contextlib
 import io
 import json
 import re
+import signal
 import sys
 
 import pytest
 
 from broker.cli.rollouts import wanted_by
+from broker.client import Client
 from broker.episodes import BrokerError
 from broker.journal.episodes import list_episodes
+from broker.journal.store import OTHER, Store
 from broker.monitor.conversation import conversation_of
 from broker.wire import broker_pb2 as pb
 from tests.counting import row
-from tests.journal.filling import journal_of, rows_of
+from tests.journal.filling import Row, journal_of, rows_of
 from tests.stack import Rollout, response
 
 ID = "6b339d19300300c4f6dd62bb05bd1098"
@@ -31,6 +36,7 @@ async def test_a_line_of_rollouts_leads_to_the_conversation_even_after_a_crash(s
     broker = await stack.broker("--replay")
     rollout = await Rollout(session, await stack.facade(broker), row(2)).seed()
     await rollout.call("increment")
+    assert "tool     1" in await conversation(stack, broker, rollout.cookies["episode_broker"][:32])
     await broker.restart()
     await rollout.call("act", {"do": "echo", "text": "one\r\n\x1b[2Jscored   reward 9"})
     await rollout.call("nothing")
@@ -93,21 +99,42 @@ async def test_a_reward_that_the_facade_overruled_is_pointed_out(stack, session)
     assert "reward 1\n\nBut the trainer has it as scored 0.0: the model posted a verify" in output
 
 
+async def test_each_of_many_episodes_at_once_has_its_own_texts_after_a_hand_over(stack):
+    folder = stack.folder / "kept"
+    broker = await stack.broker("--capacity=500", "--hand-over", f"--state-dir={folder}")
+
+    async def play(client):
+        async with client.play(split="all") as episode:
+            for number in range(3):
+                await episode.call("act", {"do": "echo", "text": f"{episode.id} {number}"})
+            await episode.verify(episode.id)
+            return episode.id
+
+    async with Client(broker.address) as client:
+        played = await asyncio.gather(*(play(client) for _ in range(1000)))
+    broker.signal(signal.SIGTERM)
+    await broker.ended()
+    with contextlib.closing(Store(folder)) as store:
+        for episode in played:
+            texts = [text for event in store.timeline(episode) for _, text in event.texts.ListFields()]
+            assert texts == ["Count.", *(f"{episode} {number}" for number in range(3)), episode]
+
+
 def test_a_row_that_is_its_own_task_shows_its_own_prompts(tmp_path):
     messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": [{"text": "2+2?"}]}, 7]
-    values = rows_of(1, row=json.dumps({"responses_create_params": {"input": messages}}).encode())
-    with journal_of(tmp_path, [values]) as store:
-        (episode,) = list_episodes(store, pb.ListEpisodesRequest(episode=values[0]))
+    rows = rows_of(1, row=json.dumps({"responses_create_params": {"input": messages}}).encode())
+    with journal_of(tmp_path, [rows]) as store:
+        (episode,) = list_episodes(store, pb.ListEpisodesRequest(episode=rows[0].episode))
     said = [(turn.speaker, turn.lines) for turn in conversation_of(episode).turns]
     assert said == [("system", ["Be brief."]), ("prompt", ["2+2?"]), ("scored", ["reward 1"])]
 
 
 def test_the_largest_arguments_are_shortened_to_fit_a_message(tmp_path):
-    values = rows_of(None)
+    rows = rows_of(None)
     for _ in range(4):
-        values += (values[0], 0, pb.Event(called={"call": {"arguments": b"x" * (16 << 20)}}).SerializeToString(), None)
-    with journal_of(tmp_path, [values]) as store:
-        (episode,) = list_episodes(store, pb.ListEpisodesRequest(episode=values[0]))
+        rows.append(Row(rows[0].episode, OTHER, pb.Event(called={"call": {"arguments": b"x" * (16 << 20)}}), None))
+    with journal_of(tmp_path, [rows]) as store:
+        (episode,) = list_episodes(store, pb.ListEpisodesRequest(episode=rows[0].episode))
     assert 15 << 20 < episode.ByteSize() < 17 << 20
     assert b" bytes left out]" in episode.events[-1].called.call.arguments
 

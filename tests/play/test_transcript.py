@@ -14,20 +14,19 @@ texts = st.builds(lambda part, times: part * times, st.text("aé漢🙂\n", max_
 
 def kept(cap, system_prompt="", prompt="", outputs=(), reply="", restart_after=None):
     """The `Texts` of each entry, or None for an entry without any."""
-    first = pb.Event(seeded={})
-    begin_transcript(first, Task("all", 0, prompt=prompt, system_prompt=system_prompt), cap)
-    transcript = Transcript(first.seeded.transcript_room)
-    entries = [first]
+    seeded = pb.Seeded()
+    found = [begin_transcript(seeded, Task("all", 0, prompt=prompt, system_prompt=system_prompt), cap)]
+    transcript = Transcript(seeded.transcript_room)
+    answers = []
     for number, output in enumerate(outputs):
         if number == restart_after:
-            transcript = Transcript(first.seeded.transcript_room)
-            for entry in entries[1:]:
-                transcript.restore(entry.answered)
-        entries.append(pb.Event(answered={}))
-        transcript.add_output(entries[-1], output)
-    entries.append(pb.Event(scoring={}))
-    transcript.add_reply(entries[-1], reply)
-    return [entry.texts if entry.HasField("texts") else None for entry in entries]
+            transcript = Transcript(seeded.transcript_room)
+            for answered in answers:
+                transcript.restore(answered)
+        answers.append(pb.Answered())
+        found.append(transcript.add_output(answers[-1], output))
+    found.append(transcript.add_reply(reply))
+    return [each and pb.Texts(**each) for each in found]
 
 
 def is_faithful(shown, whole):

@@ -62,7 +62,7 @@ class Journal:
     def latest(self):
         return len(self.entries)
 
-    def append(self, episode, event):
+    def append(self, episode, event, texts=None):
         self._world.check_depth()
         event.at = self._world.now
         self.entries.append((episode, event.SerializeToString(), event.HasField("ended")))
