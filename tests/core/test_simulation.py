@@ -248,8 +248,8 @@ def forget_teardowns_that_a_worker_missed(patch):
 
 
 def reply_before_the_verdict_is_safe(patch):
-    def write(entry, binding=False):
-        return Write(entry, binding and not entry.HasField("ended"))
+    def write(entry, binding=False, texts=None):
+        return Write(entry, binding and not entry.HasField("ended"), texts)
 
     patch.setattr("broker.play.play.Write", write)
 
