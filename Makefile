@@ -1,24 +1,25 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TRAIN_INSTALLED := .tools/train/.installed
+PYTEST := $(BIN)/pytest --numprocesses=3 --dist=loadfile -p no:benchmark
 
-.PHONY: install test quick lint stubs reference demo train nemo-rl bench chaos gym-sweep constraints
+.PHONY: install test test-release lint stubs reference demo train nemo-rl bench chaos gym-sweep constraints
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt scripts/install.sh
+$(INSTALLED): pyproject.toml constraints.txt scripts/install.sh tests/sources/harbor/requirements.txt
 	scripts/install.sh
 	touch $@
 
 test: lint
-	scripts/browser.sh
 	scripts/promtool.sh
-	scripts/iproute2.sh
-	$(BIN)/pytest --numprocesses=3 --dist=loadfile -p no:benchmark
+	$(PYTEST) -m "not release"
 
-quick: lint
-	scripts/promtool.sh
-	$(BIN)/pytest -m "not servers" --numprocesses=auto --maxprocesses=4 -p no:benchmark
+test-release: install
+	scripts/browser.sh
+	scripts/iproute2.sh
+	scripts/containers.sh
+	$(PYTEST) -m release
 
 lint: install
 	$(BIN)/ruff check .
@@ -46,10 +47,12 @@ nemo-rl: install
 	$(BIN)/python -m examples.nemo_rl_check "$$NEMO_RL" --venv "$$NEMO_RL_VENV"
 
 bench: install
+	scripts/containers.sh podman runc
 	$(BIN)/pytest bench
 
 chaos: install
 	scripts/iproute2.sh
+	scripts/containers.sh
 	GRPC_VERBOSITY=NONE $(BIN)/python -m tests.chaos
 
 gym-sweep: install

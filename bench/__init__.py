@@ -1,1 +1,1 @@
-"""Load benchmarks of the broker beside its peers. docs/benchmarks.md gives the method."""
+"""Load benchmarks of the broker beside its peers. README.md gives the method."""

@@ -10,9 +10,12 @@ import uvloop
 import tests.conftest  # noqa: F401  (switches off third-party telemetry)
 from bench import tables
 from bench.contenders import Arena
+from bench.ledger import LEDGER
 from bench.results import FULL_RUN, PARTIAL_RUN, Results, describe_machine
 from bench.trial import Trial, workload_of
 from broker.console.process import prepare_to_serve
+from broker.sandbox.fork.build import build_image
+from broker.sandbox.options import SandboxOptions
 
 RESULTS = pytest.StashKey[Results]()
 
@@ -59,6 +62,18 @@ def trial(pytestconfig):
     prepare_to_serve()  # the load generator needs descriptors too, and its collector's pauses would read as latency
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         yield Trial(runner, pytestconfig.stash[RESULTS], _unfinished_path(pytestconfig), quick, ours_only)
+
+
+@pytest.fixture(scope="session")
+def ledger_image():
+    return asyncio.run(build_image(LEDGER / "envs/ledger", SandboxOptions()))
+
+
+@pytest.fixture
+def opened(trial):
+    stack = contextlib.AsyncExitStack()
+    yield stack
+    trial.runner.run(stack.aclose())
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ from tests.stack import Stack, status, until
 from tests.upstreams import ROOT, Server, bundle_server, free_port
 
 TALLY = "tally=python:bench.servers.source:Tallies"
+SHORT_POLL = {"in_turn": 0.05, "at_once": 0.5}
+"""Seconds: the peer's fastest, of values from 0.002 to 2. A poll is costly, so a busy server wants fewer."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,16 @@ async def until_slots(broker, slots: int) -> None:
         return (await status(broker))["bundles"][0]["capacity"] == slots
 
     await until(offered, f"{slots} slots")
+
+
+def poll_every(seconds: float, bundle: Path) -> None:
+    """Has AgentEnv ask this often whether a turn of the bundle's has ended."""
+    for path in bundle.glob("tasks/*.json"):
+        steps = json.loads(path.read_text())
+        for step in steps:
+            if step["type"] == "prompt_agent":
+                step["poll_interval_seconds"] = seconds
+        path.write_text(json.dumps(steps))
 
 
 def _gym_config(**settings: object) -> dict:

@@ -7,6 +7,7 @@ would go to init, so this process adopts orphans while it measures.
 import contextlib
 import ctypes
 import os
+import time
 from collections.abc import Awaitable, Iterable, Iterator
 
 import psutil
@@ -68,6 +69,24 @@ async def measure_whole(meter: Meter, load: Awaitable[list[float]]) -> Figures:
         "whole_cpu_ms": 1000 * seconds / figures["count"],
         "machine_cpu_ms": 1000 * machine_seconds / figures["count"],
     }
+
+
+async def in_turn(heads, run_one, count):
+    """What each of `count` runs costs the heads, all that they start, and this process."""
+    with watching(heads) as family:
+        cpu_before = await until_quiet(family.cpu) + time.process_time()
+        machine_before = machine_cpu_seconds() + time.process_time()
+        began = time.perf_counter()
+        for _ in range(count):
+            await run_one()
+        seconds = time.perf_counter() - began
+        own = time.process_time()
+        return {
+            "count": count,
+            "whole_cpu_ms": 1000 * (await until_quiet(family.cpu) + own - cpu_before) / count,
+            "machine_cpu_ms": 1000 * (machine_cpu_seconds() + own - machine_before) / count,
+            "episode_ms": 1000 * seconds / count,
+        }
 
 
 def _descendants() -> set[psutil.Process]:

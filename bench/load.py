@@ -57,6 +57,10 @@ class Rollout:
             raise WrongReward(f"{self._row['task_id']} was masked: {verdict.get('failure_reason')}")
         return verdict
 
+    async def abandon(self) -> None:
+        async with self._session.delete(f"{self._contender.url}/close_session", cookies=self._cookies) as reply:
+            reply.raise_for_status()
+
     async def finish(self, transcript: dict | orjson.Fragment = _RESPONSE) -> dict:
         """Verifies a tally, and holds its reward against the calls made."""
         verdict = await self.verify(transcript)

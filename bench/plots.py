@@ -11,6 +11,8 @@ _PEER, _OURS = "#9aa5b1", "#2f7d5b"
 
 PLOTS = {
     "episodes": (
+        ("ledger", "whole_cpu_ms", "Ledger, 32 at once: CPU an episode, ms"),
+        ("ledger", "seconds", "Ledger, 32 at once: seconds"),
         ("workshop_at_once", "whole_cpu_ms", "Workshop, 32 at once: CPU an episode, ms"),
         ("workshop_at_once", "seconds", "Workshop, 32 at once: seconds"),
         ("workshop_in_turn", "whole_cpu_ms", "Workshop, alone: CPU an episode, ms"),

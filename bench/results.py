@@ -18,7 +18,7 @@ ROOT = Path(__file__).parent.parent
 FULL_RUN, PARTIAL_RUN = ROOT / ".benchmarks/results.json", ROOT / ".benchmarks/partial.json"
 
 FEWEST_ROUNDS = 3
-"""Of any figure that the docs quote."""
+"""Of any figure that the report quotes."""
 
 PEERS = {
     "bare": "(a) bare FastAPI",
@@ -28,35 +28,53 @@ PEERS = {
     "semaphore": "(c) with a semaphore",
     "early_seed": "(c) with a semaphore and an early seed",
     "interpreter": "a new interpreter",
+    "podman": "rootless Podman",
+    "podman_exec": "Podman, an exec for each command",
+    "podman_shell": "Podman, one kept shell",
 }
 LABELS = PEERS | {
     "ours": "(d) ours",
     "exported": "(d) ours, exported app.py",
     "ours_at_256": "(d) ours, 256 at once",
+    "ours_alone": "(d) ours, one at a time",
     "pooled": "(d) ours, over 1,024 connections",
     "single_worker": "(d) ours, --workers 1",
     "episode_api": "(d) ours, --episode-api",
     "fork": "(d) ours, --sandbox fork",
+    "container": "(d) ours, --sandbox container",
+    "no_network": "(d) ours, with --network none",
     "released": "(d) ours, the latest release",
     "no_journal": "(d) ours, --no-journal",
     "no_transcripts": "(d) ours, --no-transcripts",
     "no_query": "nothing else",
     "during_tasks": "`tasks` over 1,000,000 episodes",
+    "during_chart": "the chart of them",
+    "during_page": "a page of their tasks",
     "replay": "(d) ours, --replay",
     "few_connections": "1 client, 1 worker",
     "many_connections": "64 clients, 256 workers",
+    "host_links": "64 clients, 16 larger workers",
+    "busy_connections": "64 clients, 256 workers, 4,096 players",
+    "no_settings": "(d) ours, with no settings",
+    "capacity_1024": "(d) ours, --capacity 1024",
 }
 
 _COST = ("cpu_ms", "load_cpu_ms", "per_second", "p50_ms", "p99_ms", "peak_mb")
 _BY_PROCESS = ("cpu_ms", "facade_cpu_ms", "broker_cpu_ms", "worker_cpu_ms", "per_second")
 _BROKER = ("broker_cpu_ms", "ceiling_per_second", "per_second", "p99_ms", "tcp_connections", "broker_peak_mb")
 _WORKSHOP = ("whole_cpu_ms", "cpu_ms", "machine_cpu_ms", "count", "seconds", "p50_ms", "peak_mb")
+_TERMINAL = ("whole_cpu_ms", "cpu_ms", "machine_cpu_ms", "count")
 WORKLOADS = {
     "workshop_in_turn": _WORKSHOP,
     "workshop_at_once": _WORKSHOP,
     "workshop_warm": ("first_call_ms", "episode_mb"),
+    "ledger": _WORKSHOP,
     "fork_start": ("ready_ms", "ready_cpu_ms", "episode_mb", "count"),
     "fork_open": ("whole_cpu_ms", "cpu_ms", "machine_cpu_ms", "open_at_once", "episode_mb", "seconds"),
+    "container_start": ("whole_cpu_ms", "machine_cpu_ms", "episode_ms", "count"),
+    "container_idle": ("episode_mb", "open_at_once", "seconds"),
+    "terminal_unscored": _TERMINAL,
+    "terminal_tested": _TERMINAL,
     "call_alone": _COST,
     "call_256": _COST,
     "rollout_alone": _COST,
@@ -72,6 +90,8 @@ WORKLOADS = {
     "busy_slots": ("busy_percent", "episode_ms", "seconds"),
     "grpo_step": ("seconds", "ideal_seconds", "late_percent", "busy_percent", "cpu_ms"),
     "grpo_long_turns": ("seconds", "ideal_seconds", "late_percent"),
+    "sized_step": ("seconds", "open_at_once", "count"),
+    "large_episodes": ("peak_mb", "open_at_once", "count"),
     "two_jobs": ("seconds", "large_job_seconds", "small_job_seconds"),
     "four_workers": ("seconds", "per_second"),
     "saturation_call": _BROKER,

@@ -1,4 +1,4 @@
-"""The sizing guide: a run's unit costs, multiplied out. docs/performance.md states the assumptions."""
+"""The sizing guide: a run's unit costs, multiplied out. README.md states the assumptions."""
 
 import math
 from functools import partial

@@ -11,6 +11,7 @@ import pytest
 
 from bench.contenders import TALLY, broker_meter, until_slots
 from bench.load import WrongReward, check_reward, repeat, together
+from bench.servers.crowd import HOSTS
 from bench.servers.tally import TASKS, TOOL, reward_for
 from bench.transcripts import CALLS
 from broker.client import Client
@@ -56,28 +57,31 @@ async def calls(meter, clients, seconds):
 
 @pytest.fixture(scope="module")
 def fleets(trial, shared_arena):
-    """A broker and its number of clients. Spread thin, the same load leaves the streams nothing to batch."""
-    stack, workers, slots = shared_arena.stack, trial.size(256, 16), 4
+    """A broker, and its numbers of clients and players. Spread thin, a load leaves the streams nothing to batch."""
+    stack, clients, players = shared_arena.stack, trial.size(64, 4), trial.size(256, 16)
+    slots = 16 * players
 
     async def few():
-        return await stack.broker(f"--capacity={workers * slots}", source=TALLY), 1
+        return await stack.broker(f"--capacity={slots}", source=TALLY), 1, players
 
-    async def crowd():
+    async def crowd(workers):
         broker = await stack.broker("--workers=0", source=TALLY)
         for _ in range(CROWD_PROCESSES):
-            stack.start("python", "-m", "bench.servers.crowd", broker.address, workers // CROWD_PROCESSES, slots)
-        await until_slots(broker, workers * slots)
-        return broker, trial.size(64, 4)
+            share = workers // CROWD_PROCESSES, slots // workers
+            stack.start("python", "-m", "bench.servers.crowd", broker.address, *share)
+        await until_slots(broker, slots)
+        return broker, clients, players
 
-    return trial.start(few_connections=few, many_connections=crowd)
+    started = trial.start(
+        few_connections=few, many_connections=partial(crowd, players), host_links=partial(crowd, HOSTS)
+    )
+    return started | {"busy_connections": (started["many_connections"][0], clients, slots)}
 
 
 @pytest.mark.parametrize("load", [calls, rollouts], ids=["call", "rollout"])
 def test_saturation(trial, benchmark, fleets, load):
-    players = trial.size(256, 16)
-
     async def play(fleet):
-        broker, count = fleet
+        broker, count, players = fleet
         async with contextlib.AsyncExitStack() as connected:
             clients = [await connected.enter_async_context(Client(broker.address)) for _ in range(count)]
             await until(lambda: all(client.connected for client in clients), "every client to connect")

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import json
 import statistics
 import subprocess
 import time
@@ -14,30 +13,24 @@ import psutil
 import pytest
 
 from bench.family import measure_whole, watching
-from bench.load import Rollout, check_reward, together
+from bench.ledger import LEDGER, command_of, play_task
+from bench.load import together
 from bench.meter import anonymous_megabytes, until_quiet
-from bench.transcripts import response, row
 from broker.client import Client
-from broker.fork.build import build_image
-from broker.fork.template import open_template
-from examples.ledger_policy import next_action
-from examples.policy import Call, Step
+from broker.sandbox.fork.template import open_template
+from broker.sandbox.options import SandboxOptions
+from broker.sandbox.uplink import barred_addresses
 from tests.stack import PATIENCE, gym_session
-from tests.upstreams import ROOT, free_port
-
-LEDGER = ROOT / "examples/ledger"
-TASKS = sorted(LEDGER.glob("tasks/*.json"))
-TOOLS = ["view", "settle", "reopen", "end_turn"]
+from tests.upstreams import free_port
 
 
 async def start_interpreter(image, bytecode, running):
-    """The image's command and nothing else: no namespaces, and its bytecode cached."""
     port = free_port()
-    variables = {"MCP_HOST": "127.0.0.1", "MCP_PORT": str(port), "PYTHONPYCACHEPREFIX": str(bytecode)}
+    command = command_of(image, bytecode)
     process = subprocess.Popen(
-        [image.python, *image.arguments],
-        cwd=image.files / image.workdir.lstrip("/"),
-        env={**image.variables, **variables},
+        command["arguments"],
+        cwd=command["folder"],
+        env=command["variables"] | {"MCP_PORT": str(port)},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     )
@@ -93,19 +86,15 @@ def trial(trial):
         yield dataclasses.replace(trial, runner=runner)
 
 
-@pytest.fixture(scope="module")
-def image(trial):
-    return trial.runner.run(build_image(LEDGER / "envs/ledger"))
-
-
 @pytest.fixture
-def template(trial, image, tmp_path):
+def template(trial, ledger_image, tmp_path):
     opened = contextlib.AsyncExitStack()
-    yield trial.runner.run(opened.enter_async_context(open_template(image, {}, tmp_path / "template")))
+    barred = trial.runner.run(barred_addresses(SandboxOptions(), "localhost"))
+    yield trial.runner.run(opened.enter_async_context(open_template(ledger_image, {}, tmp_path / "template", barred)))
     trial.runner.run(opened.aclose())
 
 
-def test_fork_start(trial, benchmark, image, template, tmp_path):
+def test_fork_start(trial, benchmark, ledger_image, template, tmp_path):
     assert not template.afresh, f"the ledger is not forked: {template.afresh}"
 
     async def warmed_up(start, count):
@@ -113,31 +102,12 @@ def test_fork_start(trial, benchmark, image, template, tmp_path):
         return partial(starts, start, count)
 
     entrants = {
-        **trial.start(interpreter=partial(warmed_up, partial(start_interpreter, image, tmp_path), trial.size(8, 2))),
+        **trial.start(
+            interpreter=partial(warmed_up, partial(start_interpreter, ledger_image, tmp_path), trial.size(8, 2))
+        ),
         **trial.start(fork=partial(warmed_up, partial(start_fork, template), trial.size(64, 8))),
     }
     trial.compare(benchmark, entrants, lambda play: play())
-
-
-def true_reward(task):
-    """What the policy earns on the books in the task's file, worked out with no server."""
-    (books,) = (step["directives"][0]["args"] for step in json.loads(task.read_text()) if step["id"] == "load")
-    history = [Step("view", {}, json.dumps(books))]
-    while isinstance(action := next_action("", history), Call):
-        history.append(Step(*action, ""))
-    settled = sum(books["payments"][step.arguments["payment"]] for step in history[1:])
-    return settled / sum(books["payments"].values())
-
-
-async def play_task(session, contender, index, while_open):
-    rollout = Rollout(session, contender, row("all", index, TASKS[index].stem, TOOLS))
-    await rollout.seed()
-    history = [Step("view", {}, (await rollout.post("view", {})).decode())]
-    await while_open()
-    while isinstance(action := next_action("", history), Call):
-        history.append(Step(*action, (await rollout.post(*action)).decode()))
-    verdict = await rollout.verify(response(action))
-    check_reward(verdict["reward"], pytest.approx(true_reward(TASKS[index])))
 
 
 async def all_open(contender, count):
@@ -154,11 +124,11 @@ async def all_open(contender, count):
         await barrier.wait()
 
     async with gym_session() as session:
-        load = together(play_task(session, contender, number % len(TASKS), while_open) for number in range(count))
+        load = together(play_task(session, contender, number, while_open=while_open) for number in range(count))
         return await measure_whole(contender.meter, load) | figures
 
 
-@pytest.mark.usefixtures("image")
+@pytest.mark.usefixtures("ledger_image")
 def test_fork_open(trial, benchmark, arena):
     count = trial.size(512, 16)
     started = trial.start(fork=partial(arena.ours, count, "--sandbox=fork", source=str(LEDGER)))

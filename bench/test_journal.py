@@ -13,7 +13,7 @@ from broker.client import Client
 from broker.client.client import new_episode_id
 from broker.journal.store import END, OTHER, SEED, Store
 from broker.wire import broker_pb2 as pb
-from tests.stack import gym_session
+from tests.stack import free_port, gym_session
 
 OUTPUT_BYTES = 2048
 FULL_JOURNAL = "--journal-size=16"
@@ -41,7 +41,7 @@ def test_transcripts(trial, benchmark, arena):
 
 
 def write_journal(folder, episodes):
-    """Of finished episodes with one call each, which would take a quarter of an hour to play."""
+    """Of finished episodes with one call each, which would take a quarter of an hour to play. Rewards all differ."""
     now = time.time()
 
     def stored(**kind):
@@ -56,7 +56,6 @@ def write_journal(folder, episodes):
         stored(answered={"step": 1, "digest": bytes(16)}),
         stored(scoring={}),
     ]
-    ends = [stored(ended={"reward": reward}) for reward in (0, 0.5, 1)]
     folder.mkdir(mode=0o700)
     with contextlib.closing(Store(folder, writable=True)) as store:
         for start in range(0, episodes, 1000):
@@ -66,7 +65,7 @@ def write_journal(folder, episodes):
                 values += (episode, SEED, seeds[number % TASKS])
                 for event in between:
                     values += (episode, OTHER, event)
-                values += (episode, END, ends[number % len(ends)])
+                values += (episode, END, stored(ended={"reward": number / episodes}))
             store.append(values)
 
 
@@ -74,7 +73,17 @@ def test_tasks_query(trial, benchmark, arena):
     episodes = trial.size(1_000_000, 10_000)
     folder = arena.stack.folder / "long"
     write_journal(folder, episodes)
-    contender = trial.runner.run(arena.ours(CALLERS, f"--state-dir={folder}", "--journal-size=4096", source=TALLY))
+    web = f"127.0.0.1:{free_port()}"
+    flags = f"--state-dir={folder}", "--journal-size=4096", f"--web={web}"
+    contender = trial.runner.run(arena.ours(CALLERS, *flags, source=TALLY))
+
+    async def get(path, wanted):
+        async with gym_session() as session, session.get(f"http://{web}/{path}") as reply:
+            assert wanted in await reply.text()
+
+    chart = partial(get, "rewards.json?bundle=tally", f'"scored": {episodes}')
+    page_of_tasks = partial(get, "tasks?bundle=tally&job=train&sort=-mean&page=2", f"{TASKS:,} tasks")
+    trial.runner.run(chart())  # which waits until the broker has read its journal, as it does once after its start
 
     async def sum_up_tasks():
         pages = Client(contender.broker).list_tasks(pb.ListTasksRequest(job="train"))
@@ -99,4 +108,5 @@ def test_tasks_query(trial, benchmark, arena):
         return latencies
 
     entrants = {"no_query": partial(asyncio.sleep, trial.size(4, 0.2)), "during_tasks": sum_up_tasks}
+    entrants |= {"during_chart": chart, "during_page": page_of_tasks}
     trial.compare(benchmark, entrants, lambda meanwhile: contender.meter.measure(calls_during(meanwhile)))

@@ -1,12 +1,12 @@
 """The example bundle on real AgentEnv. A task must earn the same reward whoever serves it, every time."""
 
-import json
 import shutil
 import time
 from functools import partial
 
 import pytest
 
+from bench.contenders import SHORT_POLL, poll_every
 from bench.family import measure_whole
 from bench.load import Rollout, check_reward, together
 from bench.meter import anonymous_megabytes
@@ -19,8 +19,6 @@ from tests.stack import gym_session, until
 
 TASKS = 32
 EPISODES = {"in_turn": 6, "at_once": TASKS}
-SHORT_POLL = {"in_turn": 0.05, "at_once": 0.5}
-"""Seconds: the peer's fastest, of values from 0.002 to 2. A poll is costly, so a busy server wants fewer."""
 TOOLS = ["view", "book", "cancel", "end_turn"]
 
 
@@ -50,18 +48,6 @@ async def until_slots_are(contender, **wanted):
         return {state: count for state, count in slots.items() if count} == wanted
 
     await until(reached, f"slots {wanted}")
-
-
-def polling_every(seconds, folder):
-    """A copy of the workshop in which AgentEnv asks this often whether a turn has ended."""
-    copy = shutil.copytree(WORKSHOP, folder / WORKSHOP.name)
-    for path in copy.glob("tasks/*.json"):
-        steps = json.loads(path.read_text())
-        for step in steps:
-            if step["type"] == "prompt_agent":
-                step["poll_interval_seconds"] = seconds
-        path.write_text(json.dumps(steps))
-    return copy
 
 
 async def at_once(contender, rewards, count):
@@ -105,7 +91,8 @@ def contenders(trial, shared_arena, rewards):
 @pytest.mark.parametrize("load", [in_turn, at_once], ids=["in_turn", "at_once"])
 def test_workshop(trial, benchmark, arena, contenders, rewards, load):
     count = trial.size(EPISODES[load.__name__], 2)
-    bundle = polling_every(SHORT_POLL[load.__name__], arena.stack.folder)
+    bundle = shutil.copytree(WORKSHOP, arena.stack.folder / WORKSHOP.name)
+    poll_every(SHORT_POLL[load.__name__], bundle)
     entrants = trial.start(short_poll=partial(start_peer, arena, rewards, bundle)) | contenders
 
     async def play(contender):

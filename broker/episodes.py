@@ -8,15 +8,17 @@ import bisect
 import re
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from enum import StrEnum
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from operator import attrgetter
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from broker.values import as_name, as_whole_number, name_key, same_name, valid
+from broker.parsing.values import name_key, same_name
 
 DEFAULT_ADDRESS = "127.0.0.1:7400"
 DEFAULT_JOB = "default"
+DEFAULT_MAX_STEPS = 50
+"""Calls of the model in one rollout."""
 
 MIB = 1 << 20
 MAX_BODY_BYTES = 64 * MIB
@@ -27,13 +29,25 @@ MAX_ID_LENGTH = 4096
 MAX_TOOLS = 4096
 MAX_REASON_LENGTH = 2000  # Gym's own limit on a failure's reason
 
+HELD_OUT = ("validation", "valid", "val", "eval", "dev", "test")
+"""The names of the splits that are not for training."""
+EVERY_SPLIT = "all"
 FAST_LANE = "the fast lane"
 ALWAYS_MASKED = "always masked"
 SAME_REWARD = "same reward"
 RECEIPT = "broker_episode"
 """The field of a verify reply that holds its episode's id, or `NO_EPISODE`."""
+_RECEIPT = re.compile(RECEIPT + r"\W+([0-9a-f]{32})")
 NO_EPISODE = "none"
+FORFEITED = b'{"failure_reason":"the model posted a verify of its own episode, and forfeits any reward above 0."}'
+"""The `extra` of such a rollout's verdict."""
+TEST_OUTPUT = "test_output"
+"""The field of a verdict's `extra` that holds the end of what its tests printed."""
 END_TURN = "end_turn"
+GYM_RESEND_PAUSE = 0.5
+"""Seconds that Gym's client waits before it sends a dropped request again."""
+TEARDOWN_TIMEOUT = 60.0
+"""Seconds that an episode has to close."""
 GYM_ROUTES = frozenset({"verify", "seed_session", "close_session", "aggregate_metrics", "reverify_mode", "mcp"})
 """Gym posts a call to the path that is the tool's name, so it can call no tool with one of these."""
 _SEGMENT = r"(?!\.\.?(?:/|\Z))[^/?#%\\\x00-\x1f\x7f\ud800-\udfff]+"
@@ -62,6 +76,7 @@ class Kind(StrEnum):
     UNCERTAIN_CALL = "episode_broker:uncertain_call"
     STALE_COOKIE = "episode_broker:stale_cookie"
     TOO_LARGE = "episode_broker:too_large"
+    MODEL_ERROR = "episode_broker:model_error"
     BROKER_ERROR = "episode_broker:broker_error"
 
 
@@ -73,8 +88,7 @@ class Failure:
     reason: str
 
 
-UNPLAYED = Failure(Kind.CLOSED, "the episode was closed before its first call.")
-"""By a close that may be the model's doing. Whoever verifies such an episode has a new one scored in its place."""
+CLOSED = Failure(Kind.CLOSED, "the episode was closed before it was scored.")
 NO_COOKIE = Failure(
     Kind.LOST,
     "the verify came without an episode's cookie. Keep the seed's cookie. "
@@ -115,14 +129,6 @@ class Tool:
         return cls(name, description, parameters) if parameters else cls(name, description)
 
 
-def tools_in(params: Mapping[str, Any]) -> list[Tool]:
-    """The functions that a row's `responses_create_params` show the model."""
-    specs = params.get("tools")
-    if not isinstance(specs, list):
-        return []
-    return [tool for tool in map(Tool.described_by, specs) if tool]
-
-
 def why_uncallable(name: str, *, by_gym: bool) -> str:
     """The cause and the fix, or "" if a tool with this name can be called."""
     if not TOOL_NAME.fullmatch(name):
@@ -155,20 +161,10 @@ class Task:
     digest: str = ""
     """Changes when the task's definition does. A source may give any text, and its worker makes the digest of that."""
 
-    @classmethod
-    def named_by(cls, row: Mapping[str, Any], whole: bytes = b"") -> Self:
-        """A row that names no task gives one without a split, which only a source of whole rows will take."""
-        split = as_name(row.get("split"))
-        index = as_whole_number(row.get("index"))
-        if not split or index is None:
-            return cls("", 0, row=whole)
-        return cls(split, index, _name_in(row, "task_id"), row=whole, digest=_name_in(row, "task_digest"))
-
-
-def _name_in(row: Mapping[str, Any], key: str) -> str:
-    """A value that is no name must match no task, where an empty one would match any."""
-    name = as_name(row.get(key))
-    return str(row[key]) if name is None else name
+    @property
+    def place(self) -> str:
+        """As people write it. Empty for a row that names no task."""
+        return f"{self.split}[{self.index}]" if self.split else ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,6 +188,12 @@ class Catalog:
     """Set by the worker, not by the source: by split and index, the source's own form of each task."""
     in_groups: bool = False
     """Scoring waits for the rest of the episode's group, so an episode that is being scored takes up no slot."""
+    toolsets: Mapping[str, Sequence[Tool]] = field(default_factory=dict)
+    """Every tool of the tasks that name each of these toolsets. An export plays none of them."""
+    own_timeout: float = 0.0
+    """The most seconds that the source's own timers give a deploy, a call or scoring. The broker's start from there."""
+    elsewhere: bool = False
+    """Episodes take what the worker cannot measure, such as rented sandboxes, so slots do not follow its host."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -227,6 +229,27 @@ class Output:
         return cls(f"The arguments are over the limit of {MAX_ARGUMENT_BYTES // MIB} MiB.", is_error=True)
 
 
+class WrittenCall(NamedTuple):
+    """A call as a verify's transcript shows it."""
+
+    tool: str
+    arguments: bytes
+    output: str | None
+    """None if the rollout ended first."""
+
+
+class Receipt(NamedTuple):
+    """An episode's id in a tool's output. A model has no way to learn one, but to post a verify of its own."""
+
+    episode: str
+    is_verdict: bool
+    """A refusal has a receipt too."""
+
+    @classmethod
+    def all_in(cls, output: str) -> list[Self]:
+        return [cls(episode, "mask_sample" in output) for episode in _RECEIPT.findall(output)]
+
+
 @dataclass(frozen=True, slots=True)
 class Answer:
     """What scoring is given."""
@@ -253,16 +276,30 @@ class Verdict:
     """The version of the bundle that the episode was played on. The broker sets it, not the source."""
     omitted: tuple[str, ...] = ()
     """Set only by the Gym source: fields of the verify request that its server left out of the reply."""
-    reply_hash: int | None = field(default=None, repr=False, compare=False)
-    """Set by the broker: `hash_of_reply` of the model's last reply, as it was scored."""
 
     @classmethod
     def masked(cls, kind: str, reason: str) -> Self:
         return cls(failure=Failure(kind, reason))
 
 
-def hash_of_reply(reply: str) -> int:
-    return zlib.crc32(valid(reply).encode())
+class Health(StrEnum):
+    """Of a worker, as its broker sees it."""
+
+    JOINING = auto()
+    READY = auto()
+    SILENT = auto()
+    DRAINING = auto()
+    GONE = auto()
+    """Dismissed, refused or given up for lost. Its launcher ends it, if it has not ended."""
+
+
+def running_mean(mean: float, value: float, count: int) -> float:
+    """`count` includes `value`. Each is divided first, so that no finite rewards overflow."""
+    return mean + (value / count - mean / count)
+
+
+def hash_of_text(text: str) -> int:
+    return zlib.crc32(text.encode())
 
 
 def choose_bundle(name: str, served: Collection[str]) -> str:
@@ -311,11 +348,8 @@ class TaskIndex:
                 Kind.BAD_ROW, "the row needs a split and an index. Write rows with `gym-facade export`."
             )
         task = self._locate(wanted)
-        if wanted.digest and not task.digest:
-            # The catalog came from a worker that knows no digests, so the check is left to the one that plays.
-            return replace(task, digest=wanted.digest)
         if wanted.digest and wanted.digest != task.digest:
-            name = f'"{task.task_id}"' if task.task_id else f"{task.split}[{task.index}]"
+            name = f'"{task.task_id}"' if task.task_id else task.place
             raise EpisodeFailed(
                 Kind.BAD_ROW, f"task {name} has changed since the row was exported. Export the rows again."
             )
@@ -328,7 +362,7 @@ class TaskIndex:
             task = tasks[place]
             if not wanted.task_id or same_name(wanted.task_id, task.task_id):
                 return task
-            miss = f'the row has task_id "{wanted.task_id}", but {task.split}[{task.index}] is "{task.task_id}"'
+            miss = f'the row has task_id "{wanted.task_id}", but {task.place} is "{task.task_id}"'
         else:
             miss = f'split "{wanted.split}" has no index {wanted.index}. It has {_span(tasks)}'
         if not wanted.task_id:

@@ -1,4 +1,4 @@
-"""Plays the exported workshop through your checkout of NeMo RL, with no GPU. Only the model is scripted.
+"""Plays an exported mix of two bundles through your checkout of NeMo RL, with no GPU. Only the model is scripted.
 
 NeMo RL's own code loads the exported config and rows, starts its Gym actor and makes the batches. The exit status is 1
 unless they are what training needs.
@@ -13,20 +13,38 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
+import tomli_w
 
 from broker.episodes import BrokerError
 from examples.demo import console, ignore_stop_signals, keep_to_itself, run_until_stopped, step
+from examples.policy import Call, Step, next_action
 from examples.real_gym import Ground, prepared_ground
 from examples.scripted_model import scripted_model
 from examples.session import outlasting
 from examples.stock import WORKSHOP
+from gym_facade.export.names import Names
+from gym_facade.retry.rule import TRIES
 
 WEIGHTS = {"value": 0.8, "report": 0.2}
+SHARES = {"workshop": 3, "guess": 1}
+
+_GUESSES_REWARD = 0.25
+_GUESS = f"""\
+from broker.sources import Environment
+
+
+class Guess(Environment):
+    tasks = {{split: [{{"prompt": f"Guess {{split}} {{n}}."}} for n in range(3)] for split in ("train", "eval")}}
+
+    def score(self, reply: str) -> float:
+        return {_GUESSES_REWARD}
+"""
 
 _FIND_GYM = "import nemo_gym; print(nemo_gym.__version__, nemo_gym.PARENT_DIR, sep='\\n')"
 
@@ -39,10 +57,12 @@ def check(checkout: Path, venv: Path) -> None:
         version, gym = find_gym(venv)
         # A release candidate runs only servers that are in its checkout.
         root = gym if (gym / "pyproject.toml").exists() else scratch
-        server = root / "resources_servers" / f"workshop_{secrets.token_hex(3)}"
-        stack.callback(shutil.rmtree, server, ignore_errors=True)
-        with step(f"Exporting the workshop for Gym {version}, for now into {server}"):
-            export(server, version)
+        server = root / "resources_servers" / f"mix_{secrets.token_hex(3)}"
+        names = Names(server.name)
+        for folder in (names.folder, names.agent_folder, names.environment_folder):
+            stack.callback(shutil.rmtree, root / folder, ignore_errors=True)
+        with step(f"Exporting two bundles for Gym {version}, for now into {server}"):
+            export(server, version, scratch)
         with step("Starting Ray"):
             variables = {"PYTHONPATH": str(checkout), "PWD": str(checkout), "NEMO_GYM_EXTRA_ROOTS": str(root)}
             ground = stack.enter_context(prepared_ground(venv, variables | {"HF_DATASETS_CACHE": str(scratch)}))
@@ -75,10 +95,21 @@ def find_gym(venv: Path) -> tuple[str, Path]:
     return version, Path(folder)
 
 
-def export(server: Path, gym_version: str) -> None:
+def export(server: Path, gym_version: str, scratch: Path) -> None:
     reward = ",".join(f"{name}={weight}" for name, weight in WEIGHTS.items())
-    command = [Path(sys.executable).with_name("gym-facade"), "export", WORKSHOP, server.parents[1]]
-    command += [f"--name={server.name}", f"--gym={gym_version}", f"--reward={reward}"]
+    guess = scratch / "guess/guess.py"
+    guess.parent.mkdir()
+    guess.write_text(_GUESS)
+    bundles = {"workshop": {"source": str(WORKSHOP), "reward": reward}, "guess": {"source": str(guess)}}
+    config = scratch / f"{server.name}.toml"
+    config.write_text(tomli_w.dumps({"bundles": {name: bundles[name] | {"weight": SHARES[name]} for name in SHARES}}))
+    command = [
+        Path(sys.executable).with_name("gym-facade"),
+        "export",
+        config,
+        server.parents[1],
+        f"--gym={gym_version}",
+    ]
     if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
         raise BrokerError("the export failed. Its own error is above.")
 
@@ -87,7 +118,7 @@ def play(checkout: Path, server: Path, ground: Ground) -> dict:
     output = ground.scratch / "found.json"
     uv_cache = subprocess.check_output(["uv", "cache", "dir"], env=ground.environment, text=True).strip()
     settings = ground.settings | {"uv_cache_dir": uv_cache}
-    with scripted_model() as model:
+    with scripted_model(WorkerKiller(server, ground)) as model:
         command = [ground.venv / "bin/python", "-P", Path(__file__).with_name("nemo_rl_rollouts.py")]
         command += [f"--config={server / 'nemo_rl.yaml'}", f"--ray={ground.ray_address}"]
         command += [f"--model={model}", f"--output={output}"]
@@ -100,6 +131,32 @@ def play(checkout: Path, server: Path, ground: Ground) -> dict:
     return json.loads(output.read_text()) | {"processes": len(ours), "processes_left": len(outlasting(ours))}
 
 
+class WorkerKiller:
+    """The scripted policy. It kills the server's workers once, as a task of the second batch gets to its last turn."""
+
+    def __init__(self, server: Path, ground: Ground) -> None:
+        self._server = server
+        self._ground = ground
+        self._prompts: set[str] = set()
+        self._lock = threading.Lock()
+
+    def __call__(self, prompt: str, history: Sequence[Step]) -> Call | str:
+        if prompt.startswith("Guess"):
+            return "Seven."
+        with self._lock:
+            if history and history[-1].tool == "end_turn" and prompt not in self._prompts:
+                self._prompts.add(prompt)
+                if len(self._prompts) == SHARES["workshop"] + 1:  # the others are in a batch whose metrics are not read
+                    self._kill()
+        return next_action(prompt, history)
+
+    def _kill(self) -> None:
+        for process in self._ground.ray.family():
+            with suppress(psutil.Error):
+                if works_in(process, self._server) and "broker.workers.child" in process.cmdline():
+                    process.kill()
+
+
 def works_in(process: psutil.Process, folder: Path) -> bool:
     with suppress(psutil.Error):
         return Path(process.cwd()) == folder
@@ -107,9 +164,14 @@ def works_in(process: psutil.Process, folder: Path) -> bool:
 
 
 def findings(found: dict, server: str) -> Iterator[tuple[bool, str]]:
-    rows = found["train_rows"]
+    agents = {bundle: Names(server, part=bundle).agent for bundle in SHARES}
+    rows = len(found["train_agents"])
     prompts = found["prompts_per_step"]
     yield rows >= prompts, f"the config loads, and its {rows} rows fill a step of {prompts} prompts"
+
+    counts = {bundle: found["train_agents"].count(agent) for bundle, agent in agents.items()}
+    in_shares = all(counts[bundle] * sum(SHARES.values()) == rows * share for bundle, share in SHARES.items())
+    yield in_shares, f"its dataset has the bundles at 3 to 1: {counts}"
 
     good = len(found["task_ids"])
     rewards = found["step"]["total_reward"]
@@ -124,9 +186,28 @@ def findings(found: dict, server: str) -> Iterator[tuple[bool, str]]:
     whole = all(len(joined.get(f"reward/{name}", ())) == len(joined["mask_sample"]) for name in WEIGHTS)
     yield whole and set(joined["mask_sample"]) == {True, False}, "a wholly masked group joins the batch"
 
-    means = {name: found["metrics"].get(f"{server}_simple_agent/{name}/mean", math.nan) for name in WEIGHTS}
+    of_guess = joined["reward/rest"].count(_GUESSES_REWARD)
+    of_workshop = sum(value > 0 for value in joined["reward/report"])
+    parts = zip(*(column for name, column in joined.items() if name.startswith("reward/")), strict=True)
+    adds_up = all(
+        math.isclose(sum(each), total, abs_tol=1e-6) for each, total in zip(parts, joined["total_reward"], strict=True)
+    )
+    at_3_to_1 = of_workshop == 3 * of_guess > 0
+    yield at_3_to_1 and adds_up, "groups of both bundles join in one batch, at 3 to 1, with components that add up"
+
+    means = {bundle: found["metrics"].get(f"{agent}/reward/mean", math.nan) for bundle, agent in agents.items()}
+    shown = ", ".join(f"{bundle} {mean:.3f}" for bundle, mean in means.items())
+    yield (
+        means["guess"] == _GUESSES_REWARD < means["workshop"],
+        f"each bundle has its own figures in validation: {shown}",
+    )
+
+    means = {name: found["metrics"].get(f"{agents['workshop']}/{name}/mean", math.nan) for name in WEIGHTS}
     shown = ", ".join(f"{name} {mean:.3f}" for name, mean in means.items())
     yield all(mean > 0 for mean in means.values()), f"the scores are among its metrics: {shown}"
+
+    tries = found["metrics"].get(f"{agents['workshop']}/{TRIES}/mean", math.nan)
+    yield tries > 1, f"the rollouts of killed workers were played again: {TRIES} {tries:.2f}"
 
     started = found["processes"]
     yield started > 1 and not found["processes_left"], f"the server's {started} processes end with Gym"

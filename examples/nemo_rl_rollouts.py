@@ -26,6 +26,7 @@ from omegaconf import OmegaConf
 from transformers import ByT5Tokenizer
 
 SIBLINGS = 2
+JOINED = 4
 TOKENIZER = ByT5Tokenizer()
 """It reads bytes, as the scripted model writes them, and so needs no download."""
 
@@ -62,6 +63,10 @@ def spoiled(row: dict) -> dict:
     return row
 
 
+def agent_of(row: dict) -> str:
+    return row["extra_env_info"]["agent_ref"]["name"]
+
+
 def columns(batch: BatchedDataDict) -> dict[str, list]:
     names = [name for name in batch if name in ("total_reward", "mask_sample") or name.startswith("reward/")]
     return {name: batch[name].tolist() for name in names}
@@ -76,6 +81,7 @@ async def group_by_group(batch: BatchedDataDict, **how) -> BatchedDataDict:
 def play(config: MasterConfig, gym) -> dict:
     train, validation = setup_response_data(TOKENIZER, config.data, env_configs=None)
     rows = [validation[index] for index in range(len(validation))]
+    mixed = [train[index] for index in range(len(train))]
     generation = config.policy["generation"]
     how = {
         "policy_generation": SimpleNamespace(cfg=generation),
@@ -85,10 +91,10 @@ def play(config: MasterConfig, gym) -> dict:
         "log_full_result_tables": False,
     }
     # The bad group comes first, before any verdict could have told the broker the reward's components.
-    joined = asyncio.run(group_by_group(groups_of([spoiled(train[0]), train[1]]), **how))
+    joined = asyncio.run(group_by_group(groups_of([spoiled(mixed[0]), *mixed[:JOINED]]), **how))
     step = run_nemo_gym_rollout_sync(input_batch=groups_of([*rows, spoiled(rows[0])]), **how)
     return {
-        "train_rows": len(train),
+        "train_agents": [agent_of(row) for row in mixed],
         "prompts_per_step": config.grpo.num_prompts_per_step,
         "task_ids": [row["extra_env_info"]["task_id"] for row in rows for _ in range(SIBLINGS)],
         "step": columns(step.final_batch),

@@ -20,6 +20,7 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from broker.episodes import BrokerError
 from examples.session import Session, session
+from gym_facade.export.names import Names
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -174,10 +175,17 @@ def running_gym(
     prebuilt: Sequence[str] = (),
     environment: Mapping[str, str] | None = None,
 ) -> Iterator[Gym]:
-    """`gym env start` from `venv`. The servers in `prebuilt` run from it too, and Gym builds the others' own."""
+    """`gym env start` from `venv`. The servers in `prebuilt` run from it too, and Gym builds the others' own.
+
+    An exported resources server stands there for its whole export.
+    """
     with prepared_ground(venv, environment or {}) as ground:
         for server in prebuilt:
             ground.share_venv_with(server)
+            kind, name = server.split("/")
+            if kind == "resources_servers":
+                ground.share_venv_with(Names(name).agent_folder)
+                ground.share_venv_with(Names(name).environment_folder)
         settings = ground.settings | {
             "ray_head_node_address": ground.ray_address,
             "policy_base_url": model_url,

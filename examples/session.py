@@ -56,12 +56,13 @@ class Session:
     def stop(self) -> set[psutil.Process]:
         """Interrupts it. Returns those of its family that did not end by themselves, and were killed."""
         family = self.family()
-        self.popen.send_signal(signal.SIGINT)
+        if self.popen.poll() is None:
+            self.popen.send_signal(signal.SIGINT)
+        else:  # nobody else will end them: `gym eval reverify` leaves its servers running
+            _send(signal.SIGTERM, family)
         self.popen.stdin.close()
         left = outlasting(family)
-        for process in left:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        _send(signal.SIGKILL, left)
         self.popen.wait()
         return left
 
@@ -95,6 +96,12 @@ def outlasting(processes: set[psutil.Process]) -> set[psutil.Process]:
         if not processes or time.monotonic() > deadline:
             return processes
         time.sleep(0.1)
+
+
+def _send(number: signal.Signals, processes: set[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def _is_running(process: psutil.Process) -> bool:

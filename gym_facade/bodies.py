@@ -1,14 +1,21 @@
 """JSON bodies, read so that whatever we echo is something that Gym's parser accepts."""
 
-import json
-import math
+import contextlib
 from typing import Any, NamedTuple
 
 import orjson
+import simdjson
 
-from broker import exact_json
+from broker.parsing import exact_json
 
-_LONGEST_NUMBER = 300
+ITEM_FIELDS = {"type", "role", "content", "call_id", "name", "arguments", "output"}
+"""All that `transcript.py` reads of an item."""
+_WORTH_SKIMMING = 32 * 1024
+_MAX_FIELDS = 256
+"""simdjson finds a field by walking its object."""
+_KEPT_BYTES = 8 << 20
+_parser = simdjson.Parser()
+"""Keeps its buffers, since fresh memory costs more than the parsing. A rare huge body gets a parser of its own."""
 
 
 class BadRequest(Exception):
@@ -26,13 +33,9 @@ class Body(NamedTuple):
 
 
 def read_object(body: bytes) -> Body:
-    """NaN, infinities and numbers too large for a double become null, and lone surrogates become "?"."""
+    """No body at all is an empty object."""
     try:
-        try:
-            fields = orjson.loads(body)
-        except orjson.JSONDecodeError:
-            body = _mended(body)
-            fields = orjson.loads(body)
+        fields, body = exact_json.read_leniently(b"{}" if not body or body.isspace() else body)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
@@ -42,6 +45,39 @@ def read_object(body: bytes) -> Body:
     return Body(fields, body)
 
 
+def read_verify(body: bytes) -> Body:
+    """Builds no token ids and logprobs, so `fields["response"]` may hold only what `transcript.py` reads of it.
+
+    simdjson checks all of the body at least as strictly as Gym's parser, so what it accepts can be echoed as it is.
+    """
+    if len(body) > _WORTH_SKIMMING and body.startswith(b"{"):
+        # Odd values and odd shapes are left to the full reading, which mends or refuses them.
+        with contextlib.suppress(ValueError, RuntimeError, LookupError, TypeError, AttributeError):
+            return Body(_skim(body), body)
+    return read_object(body)
+
+
+def _skim(body: bytes) -> dict[str, Any]:
+    parser = _parser if len(body) <= _KEPT_BYTES else simdjson.Parser()
+    request: Any = parser.parse(body)
+    items = request["response"]["output"]
+    if len(request) > _MAX_FIELDS or not isinstance(items, simdjson.Array):
+        raise ValueError("not the usual shape")
+    fields = _picked(request, set(request) - {"response"})
+    fields["response"] = {"output": [_picked(item, ITEM_FIELDS) for item in items]}
+    return fields
+
+
+def _picked(found: Any, names: set[str]) -> dict[str, Any]:
+    return {name: _plain(found[name]) for name in found.keys() if name in names}  # noqa: SIM118
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, simdjson.Object):
+        return value.as_dict()
+    return value.as_list() if isinstance(value, simdjson.Array) else value
+
+
 def dumps(value: object, option: int | None = None) -> bytes:
     try:
         return orjson.dumps(value, option=option) if option else exact_json.dumps(value)
@@ -49,20 +85,5 @@ def dumps(value: object, option: int | None = None) -> bytes:
         raise _too_deep() from None
 
 
-def _mended(body: bytes) -> bytes:
-    """What Python's lenient parser reads, written as strict JSON. No body at all is an empty object."""
-    value = json.loads(body.strip() or b"{}", parse_constant=lambda _: None, parse_int=_int, parse_float=_float)
-    return json.dumps(value, ensure_ascii=False).encode(errors="replace")
-
-
 def _too_deep() -> BadRequest:
     return BadRequest(400, "the body is nested too deeply. Keep it within 250 levels.")
-
-
-def _int(digits: str) -> int | None:
-    return int(digits) if len(digits) <= _LONGEST_NUMBER else None
-
-
-def _float(digits: str) -> float | None:
-    value = float(digits)
-    return value if math.isfinite(value) else None

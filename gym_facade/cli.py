@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
-from broker.console.options import add_flags, read_options
+from broker.console.options import add_flags, is_loopback, read_options
 from broker.console.process import new_parser, run_command
+from broker.episodes import BrokerError
 from gym_facade.export.options import ExportOptions
 from gym_facade.options import FacadeOptions
 
@@ -19,7 +20,7 @@ def build_parser() -> argparse.ArgumentParser:
     summary = "write a resources server that Gym launches, with its configs and rows"
     export = commands.add_parser("export", help=summary, description=summary, allow_abbrev=False)
     export.add_argument(
-        "source", metavar="SOURCE", help="what `episode-broker serve` takes, or a bundle's name on --broker"
+        "source", metavar="SOURCE", help="what `episode-broker serve` takes, its CONFIG.toml, or a bundle on --broker"
     )
     export.add_argument("root", metavar="ROOT", type=Path, help="where resources_servers/NAME goes")
     add_flags(export, ExportOptions)
@@ -30,14 +31,18 @@ def build_parser() -> argparse.ArgumentParser:
 def _serve(arguments: argparse.Namespace) -> None:
     from gym_facade.serve import serve
 
-    serve(read_options(FacadeOptions, arguments))
+    options = read_options(FacadeOptions, arguments)
+    if not (options.insecure or is_loopback(options.host)):
+        raise BrokerError(
+            f"{options.host} is open to other hosts, and Gym's routes take no token. Use 127.0.0.1, or pass --insecure."
+        )
+    serve(options)
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from broker.sources.spec import SourceSpec
     from gym_facade.export.command import export
 
-    export(SourceSpec(arguments.source), arguments.root, read_options(ExportOptions, arguments))
+    export(arguments.source, arguments.root, read_options(ExportOptions, arguments))
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """The cookie, which is all the state that a rollout has outside the broker.
 
-Its value is `EPISODE.STEP.SF.MARKS`: S is the `Stage`, and F the flow, `l` for legacy or `t` for typed. Gym's agent
-sends each request with the cookie of the last reply that it read. In a rollout of two calls, with the id shortened:
+Its value is `EPISODE.STEP.SF.FINGERPRINTS`: S is the `Stage`, and F the flow, `l` for legacy or `t` for typed. Gym's
+agent sends each request with the cookie of the last reply that it read. In a rollout of two calls, with a short id:
 
     request                  cookie sent        cookie set
     /seed_session                               6f3a.0.ol.91c2e07b
@@ -24,6 +24,8 @@ from enum import StrEnum
 from textwrap import wrap
 from typing import NamedTuple
 
+from broker.episodes import Failure, Kind
+
 NAME = "episode_broker"
 _ID_LENGTH = 32
 _VALUE = re.compile(
@@ -31,8 +33,8 @@ _VALUE = re.compile(
     (?:^|[; ]) %s="?
     ([0-9a-f]{32}) \.        # episode
     (\d{1,9}) \.             # step
-    ([oucv]) ([lt]) \.       # stage and flow
-    ((?:[0-9a-f]{8}){0,16})  # marks
+    ([ouv]) ([lt]) \.        # stage and flow
+    ((?:[0-9a-f]{8}){0,16})  # fingerprints
     (?:
         \. ([0-9a-f]{8})?            # prompt
         \. ((?:[0-9a-f]{32}){0,2})   # earlier
@@ -47,8 +49,6 @@ class Stage(StrEnum):
     OPEN = "o"
     UNREACHABLE = "u"
     """A request gave up on the broker. Whatever the broker says later, the rollout is masked."""
-    CLOSED = "c"
-    """By a request that the model could have made."""
     FINISHED = "v"
     """By a request that only the trainer could have made."""
 
@@ -62,18 +62,17 @@ class Cookie(NamedTuple):
     """The last call whose reply the caller has seen."""
     stage: Stage
     typed: bool
-    marks: bytes
-    """Hashes of the seeded row's fields, which a real verify repeats. See `marks.py`."""
+    fingerprints: bytes
+    """Hashes of the seeded row's fields, which a real verify repeats. See `guard.py`."""
     prompt: bytes = b""
     """For a row without such fields, a hash of its prompt."""
     earlier: tuple[str, ...] = ()
-    """The first and the last of the episodes that were verified with this cookie jar before. See `receipts.py`."""
+    """The first and the last of the episodes that were verified with this cookie jar before. See `guard.py`."""
 
     def header(self) -> tuple[bytes, bytes]:
         """The name and value of the header that sets it."""
         flow = "t" if self.typed else "l"
-        before_marks = f"{NAME}={self.episode}.{self.step}.{self.stage}{flow}."
-        value = before_marks.encode() + self.marks
+        value = f"{NAME}={self.episode}.{self.step}.{self.stage}{flow}.".encode() + self.fingerprints
         if self.prompt or self.earlier:
             value += b".%s.%s" % (self.prompt, "".join(self.earlier).encode())
         return b"set-cookie", value + b"; Path=/; HttpOnly"
@@ -86,17 +85,20 @@ class Cookie(NamedTuple):
         """No stage follows `UNREACHABLE`."""
         return self if self.stage is Stage.UNREACHABLE else self._replace(stage=stage)
 
+    def after(self, failure: Failure) -> "Cookie":
+        return self.at_stage(Stage.UNREACHABLE) if failure.kind == Kind.BROKER_UNREACHABLE else self
+
     def at_step(self, step: int) -> "Cookie":
         """The step never goes back. Nor does it move after the verify, so that a repeated verify is the same one."""
         if step <= self.step or self.stage is Stage.FINISHED:
             return self
-        return Cookie(self.episode, step, self.stage, self.typed, self.marks, self.prompt, self.earlier)
+        return Cookie(self.episode, step, self.stage, self.typed, self.fingerprints, self.prompt, self.earlier)
 
 
 def read_cookie(header: bytes) -> Cookie | None:
     found = _VALUE.search(header)
     if found is None:
         return None
-    episode, step, stage, flow, marks, prompt, ids = found.groups(b"")
+    episode, step, stage, flow, fingerprints, prompt, ids = found.groups(b"")
     earlier = tuple(wrap(ids.decode(), _ID_LENGTH)) if ids else ()
-    return Cookie(episode.decode(), int(step), _STAGES[stage], flow == b"t", marks, prompt, earlier)
+    return Cookie(episode.decode(), int(step), _STAGES[stage], flow == b"t", fingerprints, prompt, earlier)

@@ -6,6 +6,7 @@ several times what a call does.
 
 import contextlib
 import os
+import secrets
 import signal
 import socket
 import sys
@@ -14,15 +15,16 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import httpx
 import psutil
+from tenacity import retry, retry_if_exception_type, wait_fixed
 
 from broker.client import private_broker
-from broker.console.options import is_loopback
 from broker.console.process import run_command
 from broker.console.text import printable
 from broker.episodes import BrokerError
-from gym_facade.own_broker import build_venv, serve_arguments
-from gym_facade.server_block import ServerBlock
+from gym_facade.export.own_broker import build_venv
+from gym_facade.export.server_block import ServerBlock
 
 _CONFIG = "NEMO_GYM_CONFIG_DICT"
 _INSTANCE = "NEMO_GYM_CONFIG_PATH"
@@ -46,13 +48,13 @@ def _launch() -> None:
     venv = _brokers_venv(block)  # even in a dry run, which is how an image gets its environments
     if block.dry_run:
         return
-    if not is_loopback(options.host):
-        _warn(f"Gym chose {options.host}, so whoever can reach port {options.port} there can play episodes.")
+    if block.broker_of:
+        options = options.model_copy(update={"broker": _broker_of(*block.broker_of)})
     if not block.runs_own_broker:
         serve(options)
         return
     with _own_broker(block, options.bundle, venv) as address:
-        print(f"its own broker is at {address}", flush=True)
+        print(f"{printable(block.instance)}: its own broker is at {address}", flush=True)
         serve(options.model_copy(update={"broker": address}))
 
 
@@ -62,8 +64,15 @@ def _read_block() -> ServerBlock:
     # The config holds the run's API keys, which environments would inherit through our own broker.
     block = ServerBlock(os.environ.pop(_CONFIG), os.environ[_INSTANCE])
     for warning in block.misspellings():
-        _warn(warning)
+        print(f"warning: {printable(warning)}", file=sys.stderr)
     return block
+
+
+@retry(retry=retry_if_exception_type(httpx.TransportError), wait=wait_fixed(_WATCH_INTERVAL))
+def _broker_of(host: str, port: int) -> str:
+    """That server may take minutes to build its broker's environment. If it fails, Gym ends us all."""
+    answer = httpx.get(httpx.URL(scheme="http", host=host, port=port, path="/ready"), trust_env=False)
+    return str(answer.json()["broker"])
 
 
 def _brokers_venv(block: ServerBlock) -> Path | None:
@@ -76,10 +85,11 @@ def _brokers_venv(block: ServerBlock) -> Path | None:
 
 @contextlib.contextmanager
 def _own_broker(block: ServerBlock, bundle: str, venv: Path | None) -> Iterator[str]:
-    arguments = serve_arguments(str(block.values["source"]), block.values.get("serve") or {}, bundle)
+    arguments = block.serve_arguments(bundle)
+    run = f"{Path.cwd().name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
     with contextlib.ExitStack() as stack:
         with contextlib.chdir(block.source_dir):
-            address = stack.enter_context(private_broker(*arguments, venv=venv))
+            address = stack.enter_context(private_broker(*arguments, venv=venv, keep_as=run))
         yield address
 
 
@@ -99,7 +109,3 @@ def _end_with(launchers: list[psutil.Process]) -> None:
         while all(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in launchers):
             time.sleep(_WATCH_INTERVAL)
     os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _warn(text: str) -> None:
-    print(f"warning: {printable(text)}", file=sys.stderr)

@@ -21,13 +21,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from broker.client import Client, Episode
 from broker.episodes import MAX_ARGUMENT_BYTES, EpisodeFailed, Output, Tool
 from gym_facade.bodies import BadRequest, dumps
-from gym_facade.connection import unheard_reply
 from gym_facade.metrics import Metrics
 from gym_facade.options import FacadeOptions
 from gym_facade.posts import read_body, read_head, reply
-from gym_facade.routes import TOKEN_HEADER, failure_output, mcp_server_name
+from gym_facade.replies import TOKEN_HEADER, failure_output, mcp_server_name
+from gym_facade.server.connection import unheard_reply
 
 _TOKEN = re.compile(r"[0-9a-f]{32}")
+_METHODS = ("initialize", "ping", "tools/list", "tools/call")
 
 
 class Mcp:
@@ -49,17 +50,20 @@ class Mcp:
         try:
             _check_token(scope)
             body = await read_body(receive, head, MAX_ARGUMENT_BYTES)
-            if _expects_a_result(body):
+            request = _request_in(body)
+            if request is None:
+                answer = Response(status_code=202)
+            elif request.method in _METHODS:
                 answer = self._ask_library
                 receive = _receiving(body)
-            else:
-                answer = Response(status_code=202)
+            else:  # the library would blame the parameters of a method that it does not know
+                problem = f"there is no such method. There are: {', '.join(_METHODS)}."
+                answer = reply(_error(request.id, types.METHOD_NOT_FOUND, problem), head.cookie)
         except ClientDisconnect:
             answer = unheard_reply()
         except BadRequest as bad:
-            error = {"code": types.INVALID_REQUEST, "message": str(bad)}
             # A model may call a tool named "mcp". Without its cookie the rollout would be masked, and escape its score.
-            answer = reply(dumps({"jsonrpc": "2.0", "id": None, "error": error}), head.cookie, bad.status)
+            answer = reply(_error(None, types.INVALID_REQUEST, str(bad)), head.cookie, bad.status)
         await answer(scope, receive, send)
 
     async def _ask_library(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -112,15 +116,19 @@ def _check_token(scope: Scope) -> None:
         raise BadRequest(401, f"send the {TOKEN_HEADER} header that /seed_session returned.")
 
 
-def _expects_a_result(body: bytes) -> bool:
-    """A notification or a response does not, and a stateless server has no use for either."""
+def _request_in(body: bytes) -> types.JSONRPCRequest | None:
+    """None for a notification or a response, since a stateless server has no use for either."""
     try:
         fields = orjson.loads(body)
         dumps(fields)  # refuses what is nested too deeply
         message = types.JSONRPCMessage.model_validate(fields).root
     except ValueError:
         raise BadRequest(400, "the body must be one JSON-RPC message, in valid JSON.") from None
-    return isinstance(message, types.JSONRPCRequest)
+    return message if isinstance(message, types.JSONRPCRequest) else None
+
+
+def _error(request_id: types.RequestId | None, code: int, message: str) -> bytes:
+    return dumps({"jsonrpc": "2.0", "id": request_id, "error": {"code": code, "message": message}})
 
 
 def _receiving(body: bytes) -> Receive:

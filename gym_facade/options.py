@@ -22,5 +22,6 @@ class FacadeOptions(LogOptions, DialOptions):
         512, "N", "hang up on Gym's requests past this many that wait for a slot; 0 for only when short of descriptors"
     )
     masked_as_error: bool = option(False, "", "answer a masked episode with HTTP 502, for trainers that ignore masks")
+    components: str = option("", "NAME,...", "give every reply just these reward components; the last takes the rest")
     mcp: bool = option(False, "", "also serve each episode's tools over MCP at /mcp")
-    insecure: bool = option(False, "", "listen beyond loopback, although the port takes no token")
+    insecure: bool = option(False, "", "serve other hosts too, although the port takes no token")

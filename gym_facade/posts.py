@@ -3,6 +3,7 @@
 import hashlib
 import re
 from typing import NamedTuple
+from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -10,8 +11,8 @@ from starlette.types import Receive, Scope
 
 from broker.episodes import MIB
 from gym_facade.bodies import BadRequest
-from gym_facade.connection import Connection
 from gym_facade.cookie import Cookie, read_cookie
+from gym_facade.server.connection import Connection
 
 JSON = b"application/json"
 TEXT = b"text/plain; charset=utf-8"
@@ -33,8 +34,19 @@ class Post(NamedTuple):
     head: Head
     body: bytes
     tool: str
-    """The name in the path, still escaped, when it is no other route's."""
+    """The name in the path, still escaped."""
     connection: Connection | None
+
+
+def routed_path(scope: Scope) -> str:
+    """The path as it was sent, still escaped, without Gym's prefix that names the rollout."""
+    raw_path: bytes | None = scope.get("raw_path")  # optional in ASGI
+    path = raw_path.decode("latin-1") if raw_path else quote(scope["path"])
+    root = scope.get("root_path", "")
+    start = len(root) if path.startswith(root) else 0
+    if prefix := ROLLOUT_PREFIX.match(path, start):
+        return path[:start] + path[prefix.end() :]
+    return path
 
 
 def read_head(scope: Scope) -> Head:

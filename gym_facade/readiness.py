@@ -1,17 +1,19 @@
-"""Whether a rollout can be played now, as the broker's status tells.
+"""Which bundle a facade plays, and whether a rollout can be played now, as the broker's status tells.
 
 A status walks the broker's queue, so however often a facade is probed, each process asks at most once a second.
 """
 
 import asyncio
+import contextlib
 import math
+import os
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from broker.client import Client
 from broker.episodes import BrokerError, choose_bundle
-from gym_facade.bundle_choice import BundleChoice
 
 _FRESH_FOR = 1.0
 _CHOICE_INTERVAL = 0.1
@@ -19,8 +21,41 @@ _CHOICE_INTERVAL = 0.1
 Status = Mapping[str, Any]
 
 
+class BundleChoice:
+    """The bundle that was given, or else the first that was the broker's only one. It holds in all our processes."""
+
+    def __init__(self, name: str, shared: Path | None = None) -> None:
+        """At `shared`, the first process to choose leaves the name as a symbolic link, which is made in one step."""
+        self._name = name
+        self._shared = shared
+
+    def name(self) -> str:
+        """Empty until a process has chosen. A seed then leaves the choice to the broker."""
+        if not self._name and self._shared:
+            with contextlib.suppress(OSError):
+                self._name = os.readlink(self._shared)
+        return self._name
+
+    def choose(self, served: Collection[str]) -> str:
+        """Raises `BrokerError` if none has been chosen, and the broker has several."""
+        if self.name():
+            return self._name
+        only = choose_bundle("", served)
+        if self._shared:
+            with contextlib.suppress(OSError):  # another process came first
+                self._shared.symlink_to(only)
+        self._name = self.name() or only
+        return self._name
+
+
 def bundles_in(status: Status) -> dict[str, Status]:
     return {bundle["name"]: bundle for bundle in status["bundles"]}
+
+
+def choices_in(status: Status, name: str) -> list[str]:
+    """The bundles that a name may mean. With no name, one that has been removed counts only if all have."""
+    bundles = bundles_in(status)
+    return [each for each in bundles if name or not bundles[each]["retiring"]] or list(bundles)
 
 
 def why_unplayable(status: Status, name: str) -> str:
@@ -64,6 +99,6 @@ class Readiness:
     async def _ask(self) -> str:
         try:
             status = await self._client.status()
-            return why_unplayable(status, self._choice.choose(bundles_in(status)))
+            return why_unplayable(status, self._choice.choose(choices_in(status, "")))
         except BrokerError as error:
             return str(error)

@@ -25,3 +25,4 @@ fi
 
 $uv pip install --quiet --python .venv --compile-bytecode --constraint constraints.txt \
   --editable '.[agentenv,gym,ray]' --group dev
+$uv pip install --quiet --python .venv --no-deps --target .tools/harbor --requirement tests/sources/harbor/requirements.txt

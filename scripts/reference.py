@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from broker.cli.main import build_parser as broker_parser
+from broker.console.options import add_flags
+from broker.sandbox.options import SandboxOptions
 from gym_facade.cli import build_parser as facade_parser
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
@@ -31,6 +33,11 @@ def tables() -> str:
     ]
     shared = list(rows_of(next(command for command in commands if command.prog.endswith("reload"))))
     text = "Every subcommand takes `--config FILE`. Those that dial a broker take these:\n\n" + table(shared)
+    sandboxes = argparse.ArgumentParser()
+    add_flags(sandboxes, SandboxOptions)
+    text += "`serve`, `check`, `eval`, `build` and `export` take these for [the sandboxes](sandboxes.md):\n\n"
+    text += table(list(rows_of(sandboxes)))
+    shared += rows_of(sandboxes)
     for command in commands:
         rows = list(rows_of(command))
         dials = any(name.startswith("--broker ") for name, _ in rows)

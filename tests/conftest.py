@@ -1,13 +1,18 @@
 import asyncio
+import gc
 import os
 import resource
 import signal
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
-from tests import servers_marker
+from tests.sandbox.container.images import cache_with_base
+from tests.sandbox.fork.caches import shared_cache
 from tests.stack import Stack, gym_session
+from tests.tiers import is_for_release
 from tests.upstreams import GYM_COUNTER, gym_server, plain_openenv_server
 
 os.environ.update(
@@ -28,10 +33,23 @@ os.environ.update(
 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 # A shell's background job ignores SIGINT, and so would the commands that the tests stop with it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Hypothesis would draw on the constants of every module so far imported, so a seed would not fix the examples.
+assert providers._get_local_constants
+providers._get_local_constants = lambda: providers._local_constants
 
 
-def pytest_configure(config):
-    config.pluginmanager.register(servers_marker)
+@pytest.hookimpl(tryfirst=True)  # before -m deselects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if is_for_release(item.nodeid, item.fixturenames):
+            item.add_marker("release")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_earlier_garbage():
+    """Else a collection in mid-test closes other tests' descriptors, and takes a second to walk all that's imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
@@ -86,3 +104,12 @@ async def gyms_client(request):
     yield SimpleNamespace(post=post)
     await client.close()
     server_utils._GLOBAL_AIOHTTP_CLIENT = None  # Gym allows one, and it belongs to this test's loop
+
+
+@pytest.fixture
+def container_cache(tmp_path_factory, monkeypatch):
+    """The run's one cache of images, with the base image in it. Ask for it before `stack`."""
+    variables = shared_cache(tmp_path_factory)
+    variables |= cache_with_base(Path(variables["XDG_CACHE_HOME"]), os.environ)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)

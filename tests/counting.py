@@ -1,7 +1,8 @@
 """A counting environment, served as `python:tests.counting:Counting`. Its reward shows a call that ran twice or never.
 
 It writes what it does to `events` in the folder that COUNTING_DIR names, and files there switch on its faults:
-`fail-deploy`, `hold-deploy`, `hold-score`, `hold-close`, `full`, `crash-on-open`, `extra-tool` and `sandbox`.
+`fail-deploy`, `hold-deploy`, `hold-score`, `hold-close`, `full`, `crash-on-open`, `extra-tool`, `sandbox` and
+`elsewhere`.
 """
 
 import asyncio
@@ -38,7 +39,8 @@ class Counting(Source):
         if self.is_on("crash-on-open"):
             os._exit(7)
         splits = [("all", index) for index in range(TASKS)] + [("eval", index) for index in range(4)]
-        return Catalog([Task(split, index, f"count-{index}", "Count.", turns=1) for split, index in splits])
+        tasks = [Task(split, index, f"count-{index}", "Count.", turns=1) for split, index in splits]
+        return Catalog(tasks, elsewhere=self.is_on("elsewhere"))
 
     def is_on(self, switch):
         return (self.folder / switch).exists()
@@ -101,6 +103,13 @@ class Count(Episode):
                 raise EpisodeFailed(Kind.LOST, "the environment's process died.")
             case "block":
                 time.sleep(given["seconds"])
+            case "hoard" if given["where"] == "worker":
+                self.hoard = b"x" * (given["megabytes"] << 20)
+            case "hoard":
+                code = f"import signal; hoard = b'x' * ({given['megabytes']} << 20); print(flush=True); signal.pause()"
+                self.process = subprocess.Popen([sys.executable, "-Sc", code], env={}, stdout=subprocess.PIPE)
+                with self.process.stdout as said:
+                    said.readline()
             case "random":
                 return Output(secrets.token_hex(8))
             case "echo":
@@ -125,6 +134,7 @@ class Count(Episode):
 
     async def close(self):
         await self.source.while_on("hold-close")
+        self.hoard = None
         if self.process:
             self.process.kill()
             self.process.wait()

@@ -6,8 +6,7 @@ import tarfile
 
 from tests.upstreams import ROOT
 
-RELEASES = ["ef02c1a"]
-"""Oldest first."""
+RELEASES = ["c16758d"]
 
 _MAINS = {"episode-broker": "broker.cli.main", "gym-facade": "gym_facade.cli"}
 _LAUNCH = """

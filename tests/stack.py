@@ -71,12 +71,12 @@ class Process:
     def output(self):
         return self.log.read_bytes()[self._from :].decode(errors="replace")
 
-    async def listening(self):
+    async def listening(self, patience=PATIENCE):
         def address():
             assert self.popen.poll() is None, f"{self.command} ended:\n{self.output}"
             return re.search(r"listening on (\S+)\n", self.output)
 
-        self.address = self.url = (await until(address, "the listening line"))[1]
+        self.address = self.url = (await until(address, "the listening line", patience))[1]
         return self
 
     def signal(self, number):
@@ -120,6 +120,14 @@ class Stack:
         sources = [source] if source else []
         listen = f"--listen=127.0.0.1:{free_port()}"
         return await self.start("episode-broker", "serve", *sources, listen, *arguments, **options).listening()
+
+    async def tunable_broker(self, *arguments):
+        """One whose settings `tune` can change."""
+        config = self.folder / "tuned.toml"
+        config.touch()
+        broker = await self.broker(f"--config={config}", *arguments)
+        broker.config = config
+        return broker
 
     async def facade(self, broker, *arguments, **options):
         address = getattr(broker, "address", broker)
@@ -168,6 +176,12 @@ class Stack:
                 assert self.expected_error and self.expected_error in traceback, traceback[:6000]
 
 
+async def tune(broker, settings=""):
+    """Replaces its config. A timeout that is shortened only once the scene is set cannot be tripped by a pause."""
+    broker.config.write_text(settings)
+    await Client(broker.address).reload()
+
+
 async def status(broker):
     return await Client(broker.address).status()
 
@@ -197,10 +211,23 @@ def response(reply="Done.", *calls):
     return {"output": [*items, {"type": "message", "role": "assistant", "content": content}]}
 
 
+def _body(value):
+    return value if isinstance(value, bytes) else json.dumps({} if value is None else value).encode()
+
+
+def exchange(tool, arguments, output, call_id="c"):
+    """A call and its output, as items of a transcript."""
+    written = _body(arguments).decode(errors="replace")
+    return [
+        {"type": "function_call", "call_id": call_id, "name": tool, "arguments": written},
+        {"type": "function_call_output", "call_id": call_id, "output": output},
+    ]
+
+
 def assert_masked(verdict, kind, reason):
     assert (verdict["mask_sample"], verdict["instance_config"]["mask_sample"]) == (True, True), verdict
     assert (verdict["reward"], verdict["failure_kind"]) == (0, kind), verdict["failure_reason"]
-    assert reason in verdict["failure_reason"]
+    assert reason in verdict["failure_reason"], verdict["failure_reason"]
 
 
 class Reply(NamedTuple):
@@ -227,14 +254,15 @@ async def gym_session(limit=0):
 
 
 class Rollout:
-    """Like Gym's agent, it adopts each reply's cookies and resends a dropped request."""
+    """Like Gym's agent, it adopts each reply's cookies, resends a dropped request and verifies with what it called."""
 
     def __init__(self, session, url, row=None, *, adopts=True, headers=None):
         self.session, self.url, self.row = session, getattr(url, "url", url), counting.row() if row is None else row
         self.cookies, self.adopts, self.headers = {}, adopts, headers or {}
+        self.items = []
 
     async def post(self, path, body=None, *, url=None, headers=None):
-        data = body if isinstance(body, bytes) else json.dumps({} if body is None else body).encode()
+        data = _body(body)
         target, headers = f"{getattr(url, 'url', url) or self.url}/{path}", self.headers | (headers or {})
         while True:
             try:
@@ -253,10 +281,19 @@ class Rollout:
         return self
 
     async def call(self, tool, arguments=None, **options):
-        return (await self.post(tool, arguments, **options)).text
+        output = (await self.post(tool, arguments, **options)).text
+        self.record(tool, arguments, output)
+        return output
+
+    def record(self, tool, arguments, output):
+        self.items += exchange(tool, arguments, output, call_id=f"call-{len(self.items)}")
+
+    def transcript(self, reply="Done."):
+        return {"output": self.items + response(reply)["output"]}
 
     async def verify(self, transcript=None, **options):
-        reply = await self.post("verify", self.row | {"response": transcript or response()}, **options)
+        """With its own transcript, unless it is given another."""
+        reply = await self.post("verify", self.row | {"response": transcript or self.transcript()}, **options)
         assert reply.status == 200, reply
         return reply.json
 

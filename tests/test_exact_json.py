@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from broker import exact_json
+from broker.parsing import exact_json
 from broker.sources import BadArguments, parse_arguments
 
 LONG = "9" * 30

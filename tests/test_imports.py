@@ -54,6 +54,10 @@ def test_only_one_package_imports_agentenv():
     assert {".".join(module.split(".")[:3]) for module in importers} == {"broker.sources.agentenv"}
 
 
+def test_nothing_imports_filelock_which_would_fail_a_verifier_that_forks_beside_another():
+    assert "filelock" not in grimp.build_graph("broker", include_external_packages=True, cache_dir=None).modules
+
+
 @pytest.fixture
 def write_package(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)

@@ -2,7 +2,8 @@ import pytest
 
 from broker.cli.main import build_parser
 from broker.episodes import BrokerError
-from broker.settings import read_settings
+from broker.settings.reading import read_settings
+from broker.sources.versions.version import Version
 
 CLEAN = """capacity = 4
 idle-timeout = 30
@@ -107,3 +108,60 @@ def test_a_hand_over_that_would_lose_episodes_is_refused(read, flag, fix):
     assert read(CLEAN, "--hand-over").options.hand_over
     with pytest.raises(BrokerError, match=fix):
         read(CLEAN, "--hand-over", flag)
+
+
+SOURCES = {"agentenv": "installed", "openenv": "http://h:1", "gym": "gym+http://h:1", "python": "python:a:b"}
+FITS = {"sandbox": {"agentenv"}, "episode-api": {"agentenv"}, "reward": {"agentenv", "openenv"}}
+VALUES = {"sandbox": '"fork"', "episode-api": "true", "reward": '"a=1,b=2"'}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.parametrize("setting", FITS)
+def test_a_setting_that_its_source_would_ignore_is_refused(read, setting, kind):
+    line = f"{setting} = {VALUES[setting]}\n"
+    table = f'[bundles.b]\nsource = "{SOURCES[kind]}"\n'
+    for config in (line + table, f'[bundles.fits]\nsource = "installed"\n{table}{line}'):
+        if kind in FITS[setting]:
+            assert getattr(read(config).bundles["b"], setting.replace("-", "_"))
+        else:
+            with pytest.raises(BrokerError, match=f"^{setting} would have no effect.* needs an AgentEnv bundle"):
+                read(config)
+
+
+def test_a_setting_of_the_brokers_serves_only_the_bundles_that_it_fits(read):
+    bundles = read('sandbox = "fork"\nreward = "sum"', *(f"{kind}={each}" for kind, each in SOURCES.items())).bundles
+    found = [(table.sandbox, table.reward) for table in bundles.values()]
+    assert found == [("fork", "sum"), ("", "sum"), ("", ""), ("", "")]
+
+
+@pytest.mark.parametrize(
+    ("flag", "needed"),
+    [
+        ("--replay-attempts=5", "--replay"),
+        ("--replay-timeout=5", "--replay"),
+        ("--ray-memory=5", "--ray=auto"),
+        ("--max-workers=5", "--ray=auto"),
+        ("--advertise=h:1", "--ray=auto"),
+    ],
+)
+def test_a_setting_is_refused_without_the_one_that_it_tunes(read, flag, needed):
+    assert read("", "python:a:b", flag, needed).bundles
+    with pytest.raises(BrokerError, match=f"no effect, since it needs {needed.partition('=')[0]}"):
+        read("", "python:a:b", flag)
+
+
+@pytest.mark.parametrize(
+    ("flag", "fit", "unfit"),
+    [
+        ("--network=None", "fork", "local"),
+        ("--sandbox-memory=64", "Container", "fork"),
+        ("--layer-dir=a", "container", ""),
+    ],
+)
+def test_a_sandboxs_setting_makes_another_version_and_is_refused_for_any_other_sandbox(read, flag, fit, unfit):
+    def version(*flags):
+        return Version(read("", "a=installed", *flags).bundles["a"].spec).name
+
+    assert version(f"--sandbox={fit}", flag) != version(f"--sandbox={fit}")
+    with pytest.raises(BrokerError, match="no effect, since it needs --sandbox container"):
+        version(f"--sandbox={unfit}", flag)

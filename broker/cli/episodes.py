@@ -2,19 +2,21 @@
 
 import argparse
 import json
+import os
+from pathlib import Path
 
+from broker.cli import kept_runs
 from broker.cli.journal import JournalOptions, ask, print_table, read_journal_options
 from broker.cli.rollouts import Wanted, wanted_by
+from broker.cli.speech import print_speech
 from broker.console.options import option
 from broker.console.text import printable
 from broker.episodes import BrokerError
 from broker.journal.episodes import list_episodes
 from broker.monitor.conversation import Conversation, conversation_of
 from broker.monitor.journal_rows import episode_cells, episode_row, event_rows
-from broker.values import valid
+from broker.parsing.values import valid
 from broker.wire import broker_pb2 as pb
-
-_MARGIN = "{:>7}  {:<7}  "
 
 
 class EpisodesOptions(JournalOptions):
@@ -27,25 +29,31 @@ class EpisodesOptions(JournalOptions):
 def run(arguments: argparse.Namespace) -> None:
     options = read_journal_options(EpisodesOptions, arguments)
     if arguments.episode.strip():
-        _show_one(options, wanted_by(arguments.episode))
+        wanted = wanted_by(arguments.episode)
+        run = wanted.rollout.get(kept_runs.FIELD)
+        if isinstance(run, str) and not (arguments.broker or arguments.state_dir):
+            options = options.model_copy(update={"state_dir": _journal_of(run)})
+        _show_one(options, wanted)
     else:
         _list(options)
+
+
+def _journal_of(run: str) -> Path:
+    folder = kept_runs.folder_of(Path(run).name)
+    if not os.path.isdir(folder):
+        raise BrokerError(f"its run's journal is not in {folder}. It was played elsewhere, or has been forgotten.")
+    return folder
 
 
 def _list(options: EpisodesOptions) -> None:
     if options.failed and (options.min_reward, options.max_reward) != (None, None):
         raise BrokerError("a masked episode has no reward. Drop --failed, or --min-reward and --max-reward.")
-    since, until = options.times()
     query = pb.ListEpisodesRequest(
-        bundle=options.bundle,
-        job=options.job,
+        **options.scope(),
         task=options.task,
         failed=options.failed,
         min_reward=options.min_reward,
         max_reward=options.max_reward,
-        since=since,
-        until=until,
-        limit=options.max_rows,
     )
     rows = [episode_row(episode) for episode in reversed(_find(options, query))]
     if options.as_json:
@@ -80,12 +88,8 @@ def _find(options: EpisodesOptions, query: pb.ListEpisodesRequest) -> list[pb.Li
 
 
 def _print_conversation(conversation: Conversation) -> None:
-    """Only we write in the margin, so no text can pass for another speaker's."""
     for name, fact in conversation.facts.items():
         print(f"{name:<8}{fact}")
     print()
     for turn in conversation.turns:
-        margin = _MARGIN.format(turn.after, turn.speaker)
-        for line in turn.lines:
-            print(f"{margin}{line}".rstrip())
-            margin = _MARGIN.format("", "")
+        print_speech(f"{turn.after:>7}  {turn.speaker:<7}  ", turn.lines)

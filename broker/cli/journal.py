@@ -2,21 +2,18 @@
 
 import argparse
 import asyncio
-import contextlib
-import re
-import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from broker.client import Client
 from broker.client.options import DialOptions
 from broker.console.options import Count, File, JsonOptions, option, read_options
 from broker.console.text import printable
+from broker.console.times import time_in
 from broker.episodes import BrokerError
+from broker.journal.damage import read_as_it_is
 from broker.journal.store import Store
 
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _SHOWN_ROWS = 50
 
 
@@ -35,13 +32,13 @@ class JournalOptions(JsonOptions, DialOptions):
             return 0 if self.as_json else _SHOWN_ROWS
         return self.limit
 
-    def times(self) -> tuple[float, float]:
-        """Since and until, as Unix times. Either is 0 if it was not given."""
-        since = _time_of(self.since, "--since")
-        until = _time_of(self.until, "--until")
+    def scope(self) -> dict[str, Any]:
+        """The fields that every question to the journal has. A time that was not given is 0."""
+        since = time_in(self.since, "--since")
+        until = time_in(self.until, "--until")
         if self.until and until <= since:
             raise BrokerError(f'--until "{self.until}" is not later than --since, so no episode lies between them.')
-        return since, until
+        return {"bundle": self.bundle, "job": self.job, "since": since, "until": until, "limit": self.max_rows}
 
 
 Options = TypeVar("Options", bound=JournalOptions)
@@ -61,29 +58,13 @@ def ask(
     of_broker: Callable[[Client], AsyncIterator[Answer]],
 ) -> list[Answer]:
     if options.state_dir:
-        with contextlib.closing(Store(options.state_dir)) as store:
+        with read_as_it_is(options.state_dir) as store:
             return list(of_folder(store))
 
     async def gathered() -> list[Answer]:
         return [answer async for answer in of_broker(options.admin())]
 
     return asyncio.run(gathered())
-
-
-def seconds_in(text: str) -> float | None:
-    """Of a span such as 10m."""
-    span = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([smhd]?)", text.lower())
-    return float(span[1]) * _UNITS[span[2]] if span else None
-
-
-def _time_of(text: str, flag: str) -> float:
-    age = seconds_in(text)
-    if age is not None:
-        return time.time() - age
-    try:
-        return datetime.fromisoformat(text).timestamp() if text else 0
-    except ValueError:
-        raise BrokerError(f'{flag} is "{text}". Give an age such as 10m, or a time such as 2026-01-31T09:00.') from None
 
 
 def print_table(rows: Sequence[Mapping[str, str]]) -> None:

@@ -1,43 +1,25 @@
-"""A rows file: JSON lines, in either of Gym's shapes."""
+"""A rows file: JSON lines, in either of Gym's shapes, read as the facade reads a seed."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import orjson
-
-from broker.console.options import read_text
-from broker.episodes import MIB, BrokerError, Task
-
-MAX_ROWS_BYTES = 512 * MIB
+from broker.console.json_lines import read_objects
+from broker.episodes import BrokerError, Task
+from broker.rows.row import Row
 
 
-def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
     """Each row, with where it stands."""
-    lines = re.split(r"\r\n|\r|\n", read_text(path, "the rows file", MAX_ROWS_BYTES))
-    if not any(map(str.strip, lines)):
+    rows = list(read_objects(path, "the rows file"))
+    if not rows:
         raise BrokerError(f"{path} has no rows. Write some with `gym-facade export`.")
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                row = orjson.loads(line)
-            except orjson.JSONDecodeError as error:
-                raise BrokerError(f"{path}:{number} is not JSON: {error.msg}. Write one object on each line.") from None
-            if not isinstance(row, dict):
-                raise BrokerError(f"{path}:{number} is not a JSON object. Write one object on each line.")
-            yield f"{path}:{number}", row
-
-
-def task_of(row: dict[str, Any]) -> Task:
-    typed = row.get("task_input")
-    data = typed.get("task_data") if isinstance(typed, dict) else row
-    return Task.named_by(data if isinstance(data, dict) else {})
+    return rows
 
 
 def read_tasks(path: Path) -> Iterator[Task]:
     for where, row in read_rows(path):
-        task = task_of(row)
+        task = Row.of_file(row).task
         if not task.split:
             raise BrokerError(
                 f'{where} needs a "split" and a whole-number "index". Write rows with `gym-facade export`.'

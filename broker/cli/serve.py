@@ -8,7 +8,7 @@ import uvloop
 from broker.console.logs import start_logging
 from broker.console.outlet import STDOUT, Outlet
 from broker.service.reading import read_now
-from broker.settings import read_settings
+from broker.settings.reading import read_settings
 
 
 def _announce(address: str) -> None:

@@ -3,8 +3,9 @@
 import argparse
 import json
 
-from broker.cli.journal import JournalOptions, ask, print_table, read_journal_options, seconds_in
+from broker.cli.journal import JournalOptions, ask, print_table, read_journal_options
 from broker.console.options import option
+from broker.console.times import seconds_in
 from broker.episodes import BrokerError
 from broker.journal.tasks import list_tasks
 from broker.monitor.journal_rows import task_cells, task_row, tasks_in_short
@@ -18,16 +19,7 @@ class TasksOptions(JournalOptions):
 
 def run(arguments: argparse.Namespace) -> None:
     options = read_journal_options(TasksOptions, arguments)
-    since, until = options.times()
-    query = pb.ListTasksRequest(
-        bundle=options.bundle,
-        job=options.job,
-        since=since,
-        until=until,
-        by_job=options.by_job,
-        period=_period(options.every),
-        limit=options.max_rows,
-    )
+    query = pb.ListTasksRequest(**options.scope(), by_job=options.by_job, period=_period(options.every))
     pages = ask(options, lambda store: list_tasks(store, query), lambda client: client.list_tasks(query))
     rows = [task_row(result, query) for page in pages for result in page.results]
     if options.as_json:

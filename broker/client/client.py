@@ -13,7 +13,7 @@ import grpc
 
 from broker.client.episode import Episode, Habits
 from broker.client.link import BROKER_TIMEOUT, Link
-from broker.episodes import DEFAULT_ADDRESS, DEFAULT_JOB, BrokerError, Catalog, EpisodeFailed, Kind, Output, Task
+from broker.episodes import DEFAULT_ADDRESS, DEFAULT_JOB, BrokerError, Catalog, EpisodeFailed, Output, Task
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 from broker.wire.broker_pb2_grpc import BrokerServiceStub
@@ -89,10 +89,8 @@ class Client:
         episode = self.episode(new_episode_id())
         task = Task(split, index, task_id, row=row, digest=task_digest)
         try:
-            try:
+            with contextlib.suppress(EpisodeFailed):
                 await episode.seed(bundle, self.job, task, probe=self._probe)
-            except EpisodeFailed as failed:
-                episode.give_up(failed.failure)
             yield episode
         finally:
             episode.give_up()
@@ -112,8 +110,7 @@ class Client:
         if reply.refusal:
             whole = pb.Request(aggregate=pb.Aggregate(bundle=bundle, request=request), whole=True)
             reply = await self._link.ask(whole, len(request))
-        is_unknown = reply.failure.kind == Kind.BAD_ROW  # to a broker of the first release
-        if reply.HasField("failure") and not is_unknown:
+        if reply.HasField("failure"):
             raise EpisodeFailed(reply.failure.kind, reply.failure.reason)
         return codec.decode_output(reply.output) if reply.HasField("output") else None
 
@@ -179,8 +176,9 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def _stub(self) -> AsyncIterator[Any]:
+        """A call may take any time while the broker answers pings."""
         try:
-            async with dial(self.address, self._credentials) as channel:
+            async with dial(self.address, self._credentials, max_silence=self._timeout) as channel:
                 yield BrokerServiceStub(channel)  # type: ignore[no-untyped-call]
         except grpc.aio.AioRpcError as error:
             raise explain(self.address, Break(error.details() or "", error.code())) from None

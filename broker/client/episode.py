@@ -1,7 +1,7 @@
 """One episode, as a client plays it. The object holds only the id, so any process can make one for any episode."""
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import orjson
 
 from broker.client.link import Link
 from broker.episodes import (
+    CLOSED,
     MAX_ARGUMENT_BYTES,
     MAX_BODY_BYTES,
     MIB,
@@ -18,14 +19,15 @@ from broker.episodes import (
     Failure,
     Kind,
     Output,
+    Receipt,
     Task,
     Tool,
     Verdict,
+    WrittenCall,
 )
+from broker.rows.row import Row
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
-
-CLOSED = Failure(Kind.CLOSED, "the episode was closed before it was scored.")
 
 
 class TooManyHeld(Exception):
@@ -37,6 +39,12 @@ class Step(NamedTuple):
     number: int
     """The call's place in the episode, from 1, or 0 if it never reached the episode."""
     request: int
+
+
+class Transcript(NamedTuple):
+    calls_hash: int
+    read_calls: Callable[[], Sequence[WrittenCall]]
+    """Called only if the broker asks for them."""
 
 
 @dataclass(slots=True)
@@ -73,22 +81,20 @@ class Episode:
         request: bytes = b"",
         shown: Iterable[str] | None = None,
         seen: int | None = None,
-        calls: int | None = None,
+        transcript: Transcript | None = None,
+        receipt: Receipt | None = None,
         resends: bool = False,
     ) -> Verdict:
         """Scores the episode and frees its slot. A failure is a masked verdict, not an exception.
 
         `reply` is the model's last reply. `request` is the verify request, which only a Gym server is sent.
         """
-        try:
-            names = codec.encode_names(shown)
-            verify = pb.Verify(reply=codec.valid(reply), shown=names, seen=seen, calls=calls, resends=resends)
-            frame = pb.Request(episode=self.id, verify=verify)
-            answer = await self._ask_whole(frame, frame.verify, "request", request)
-        except EpisodeFailed as failed:
-            self.give_up(failed.failure)
-            return Verdict(failure=failed.failure)
-        return codec.decode_verdict(answer.verdict)
+        verify = pb.Verify(reply=codec.valid(reply), shown=codec.encode_names(shown), seen=seen, resends=resends)
+        if transcript:
+            verify.calls_hash = transcript.calls_hash
+        if receipt:
+            verify.receipt.CopyFrom(pb.Receipt(**receipt._asdict()))
+        return await self._verify(pb.Request(episode=self.id, verify=verify), b"", request, transcript)
 
     async def close(self, *, by_model: bool = False) -> None:
         """Ends the episode unscored, unless it has ended. Raises `EpisodeFailed` if the broker cannot be reached.
@@ -113,38 +119,61 @@ class Episode:
         keyed: bool = False,
         resends: bool = False,
         attempt: Attempt | None = None,
-        implied: bool = False,
         probe: bool = False,
-        recorded: bool = False,
     ) -> Sequence[str]:
-        """Returns the names of the bundle's reward components, as far as the broker knows them."""
-        reference = pb.Task(
-            split=codec.valid(task.split),
-            index=task.index,
-            task_id=codec.valid(task.task_id),
-            digest=codec.valid(task.digest),
-        )
+        """Returns the names of the bundle's reward components, as far as the broker knows them.
+
+        If it fails, so will the episode's calls and its verify.
+        """
         seed = pb.Seed(
             bundle=bundle,
             job=job,
-            task=reference,
+            task=codec.encode_reference(task, whole=False),
             shown=codec.encode_names(shown),
             keyed=keyed,
             resends=resends,
             attempt=codec.encode_attempt(attempt),
-            implied=implied,
             probe=probe,
-            recorded=recorded,
         )
-        frame = pb.Request(episode=self.id, seed=seed)
         try:
-            reply = await self._ask_whole(frame, frame.seed.task, "row", task.row)
+            reply = await self._ask_whole(pb.Request(episode=self.id, seed=seed), task.row, b"")
+        except EpisodeFailed as failed:
+            self.give_up(failed.failure)
+            raise
         except asyncio.CancelledError:
             if not keyed:  # nobody will ever learn its id
                 self.give_up()
             raise
         self._habits.whole_rows = reply.whole
         return tuple(reply.components)
+
+    async def verify_without_seed(
+        self,
+        bundle: str,
+        job: str,
+        row: Row,
+        reply: str,
+        *,
+        request: bytes,
+        calls: Sequence[WrittenCall],
+        has_stray_output: bool,
+    ) -> Verdict:
+        """A whole episode in one request. It is never hung up on, which would cost it its place in the queue."""
+        seed = pb.Seed(
+            bundle=bundle,
+            job=job,
+            task=codec.encode_reference(row.task, whole=False),
+            shown=codec.encode_names(row.tool_names),
+            attempt=codec.encode_attempt(row.attempt),
+            implied=True,
+        )
+        verify = pb.Verify(seed=seed, reply=codec.valid(reply), transcript=codec.encode_transcript(calls))
+        verify.transcript.has_stray_output = has_stray_output
+        try:
+            return await self._verify(pb.Request(episode=self.id, verify=verify), row.raw, request, None)
+        except asyncio.CancelledError:
+            self.give_up()
+            raise
 
     async def step(
         self, tool: str, arguments: bytes, *, seen: int | None = None, resends: bool = False, key: bytes = b""
@@ -160,21 +189,36 @@ class Episode:
         reply = await self._ask(frame, len(arguments))
         return Step(codec.decode_output(reply.output), reply.step, reply.id)
 
-    def doubt(self, step: Step) -> None:
-        """Tells the broker that the step's reply may not have reached the caller."""
-        self._link.abandon(self.id, pb.Abandon(request=step.request, unsure=True))
+    def doubt(self, request: int) -> None:
+        """Tells the broker that the reply to a step's request may not have reached the caller."""
+        self._link.abandon(self.id, pb.Abandon(request=request, unsure=True))
 
-    async def _ask_whole(self, frame: pb.Request, part: object, field: str, whole: bytes) -> pb.Reply:
-        """Sends `whole` only to a broker that has asked for it."""
+    async def _verify(self, frame: pb.Request, row: bytes, request: bytes, transcript: Transcript | None) -> Verdict:
+        try:
+            answer = await self._ask_whole(frame, row, request)
+            if transcript and answer.refusal == pb.REFUSAL_NEEDS_TRANSCRIPT:
+                frame.verify.transcript.CopyFrom(codec.encode_transcript(transcript.read_calls()))
+                answer = await self._ask_whole(frame, row, request)
+        except EpisodeFailed as failed:
+            self.give_up(failed.failure)
+            return Verdict(failure=failed.failure)
+        return codec.decode_verdict(answer.verdict)
+
+    async def _ask_whole(self, frame: pb.Request, row: bytes, request: bytes) -> pb.Reply:
+        """Sends a seed's row and a verify's request only to a broker that has asked for them."""
         while True:
-            if self._habits.whole_rows:
-                frame.whole = True
-                setattr(part, field, whole)
+            frame.whole = bool(self._habits.whole_rows)
+            if frame.whole and row:
+                seed = frame.seed if frame.HasField("seed") else frame.verify.seed
+                seed.task.row = row
+            if frame.whole and request:
+                frame.verify.request = request
             size = frame.ByteSize()
             if size > MAX_BODY_BYTES + MIB:
-                raise EpisodeFailed(Kind.TOO_LARGE, f"the {field} is over {MAX_BODY_BYTES // MIB} MiB.")
+                what = "row" if frame.HasField("seed") else "request"
+                raise EpisodeFailed(Kind.TOO_LARGE, f"the {what} is over {MAX_BODY_BYTES // MIB} MiB.")
             reply = await self._ask(frame, size)
-            if not reply.refusal:
+            if reply.refusal != pb.REFUSAL_NEEDS_WHOLE:
                 return reply
             self._habits.whole_rows = True
 

@@ -25,15 +25,19 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def private_broker(*arguments: str, venv: Path | None = None) -> Iterator[str]:
-    """Runs `episode-broker serve ARGUMENTS` on a free port, from `venv` if there is one, and yields its address."""
-    with contextlib.closing(_PrivateBroker(arguments, venv)) as broker:
+def private_broker(*arguments: str, venv: Path | None = None, keep_as: str = "") -> Iterator[str]:
+    """Runs `episode-broker serve ARGUMENTS` on a free port, from `venv` if there is one, and yields its address.
+
+    Its journal goes with it, unless `keep_as` gives this run a name that no other has.
+    """
+    with contextlib.closing(_PrivateBroker(arguments, venv, keep_as)) as broker:
         yield broker.start()
 
 
 class _PrivateBroker:
-    def __init__(self, arguments: Sequence[str], venv: Path | None) -> None:
+    def __init__(self, arguments: Sequence[str], venv: Path | None, keep_as: str) -> None:
         self._arguments = arguments
+        self._keep_as = keep_as
         self._python = venv / "bin/python" if venv else Path(sys.executable)
         self._environment = _environment(venv)
         self._cwd = Path.cwd()
@@ -56,8 +60,9 @@ class _PrivateBroker:
             _end(self._spawn())  # it was down, and only a broker knows how to end the workers that it left
 
     def _spawn(self) -> subprocess.Popen[str]:
+        arguments = [self._folder, self._keep_as, self._address, *self._arguments]
         return subprocess.Popen(
-            [self._python, "-P", "-m", "broker.cli.private", self._folder, self._address, *self._arguments],
+            [self._python, "-P", "-m", "broker.cli.private", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

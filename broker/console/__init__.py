@@ -1,1 +1,1 @@
-"""What both commands share: options, logs, listening sockets and one-line errors."""
+"""What both commands share: options, logs, one-line errors, and the host's disks and proxies."""

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from datetime import UTC, datetime
 
 from broker.console.options import LogOptions
@@ -11,6 +12,9 @@ from broker.console.text import printable
 opening_log = logging.getLogger("broker.opening")
 """The progress of a source that is slow to open, and the tasks that it leaves out. It shows at every level, because
 `check` and `export` run a broker that is otherwise silent."""
+
+COPY_VARIABLE = "BROKER_LOG_COPY"
+"""Names a file to which a process also appends its log. `check` sets it for its broker and worker."""
 
 _SUBJECTS = ("bundle", "job", "episode", "worker")
 
@@ -60,9 +64,12 @@ class _Handler(logging.Handler):
 
 
 def start_logging(options: LogOptions) -> None:
-    handler = _Handler()
-    handler.setFormatter(_Formatter(options.log_json))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    handlers: list[logging.Handler] = [_Handler()]
+    if copy := os.environ.get(COPY_VARIABLE):
+        handlers.append(logging.FileHandler(copy, encoding="utf-8"))
+    for handler in handlers:
+        handler.setFormatter(_Formatter(options.log_json))
+    logging.basicConfig(level=logging.WARNING, handlers=handlers, force=True)
     for ours in ("broker", "gym_facade"):
         logging.getLogger(ours).setLevel(options.log_level.upper())
     opening_log.setLevel(logging.INFO)

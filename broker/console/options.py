@@ -22,6 +22,7 @@ from pydantic import (
     field_validator,
 )
 from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
 
 from broker.console import other_configs
 from broker.console.variables import ENV_PREFIX as ENV_PREFIX
@@ -169,16 +170,12 @@ def _from_config(model: type[Options], path: Path, arguments: argparse.Namespace
     """From another command's config, only the way to the broker is taken."""
     table = _read_toml(path)
     config = {_field_name(key): value for key, value in table.items()}
-    known = _fields(model).keys()
-    is_for_every_command = not arguments.config
-    if other_configs.is_brokers(config.keys(), known):
-        if arguments.tokens:
-            return other_configs.from_brokers(config, arguments.tokens)
-        if is_for_every_command:
-            return {}
-    if is_for_every_command and other_configs.is_diallers(config.keys(), known):
-        return other_configs.from_diallers(config) if arguments.tokens else {}
-    return _keys(model, table, str(path))
+    owner = other_configs.written_for(config.keys(), _fields(model).keys())
+    if owner == "broker" and arguments.tokens:
+        return other_configs.from_brokers(config, arguments.tokens)
+    if owner == "this command" or arguments.config:  # only the variable names a file for every command
+        return _keys(model, table, str(path))
+    return other_configs.from_diallers(config) if arguments.tokens else {}
 
 
 def _from_variable(model: type[Options], name: str, tokens: Sequence[str]) -> dict[str, str]:
@@ -209,9 +206,13 @@ def validated(
         error = errors.errors()[0]
         *tables, name = map(str, error["loc"])
         key = ".".join([*tables, name.replace("_", "-")])
-        problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-        shown = "is missing" if error["type"] == "missing" else f"is {error['input']!r:.80}, but {problem}"
-        raise BrokerError(f"{origin(key)} {shown}.") from None
+        raise BrokerError(f"{origin(key)} {problem_in(error)}.") from None
+
+
+def problem_in(error: ErrorDetails) -> str:
+    """The words that follow a field's name."""
+    problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    return "is missing" if error["type"] == "missing" else f"is {error['input']!r:.80}, but {problem}"
 
 
 def read_bytes(path: Path, what: str, limit: int = MAX_CONFIG_BYTES) -> bytes:

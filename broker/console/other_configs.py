@@ -1,40 +1,36 @@
 """What a command takes from a config that was written for another, as `EPISODE_BROKER_CONFIG` names one for them all.
 
-The facade does not import the broker's settings, nor the broker the facade's, so a config is known by its keys.
+A config is known by its keys, which are held against the commands' own options. Those lie above this module and in both
+packages, so they are named here, and are loaded only for a config with a key that the command lacks.
 """
 
 from collections.abc import Mapping, Sequence, Set
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, Literal
 
 from broker.console.variables import read_variable
 
-BROKER_KEYS = frozenset({
-    "admin_token_file", "advertise", "bundles", "call_timeout", "capacity", "deploy_timeout", "episode_api",
-    "hand_over", "idle_timeout", "job_timeout", "jobs", "journal", "journal_age", "journal_size", "listen",
-    "max_deploys", "max_queue", "max_workers", "outage_timeout", "queue_timeout", "ray", "ray_cpus", "ray_memory",
-    "ray_resources", "ray_slots", "replay", "replay_attempts", "replay_timeout", "reward", "sandbox", "total_capacity",
-    "transcript_size", "transcripts", "warm_timeout", "web", "worker_timeout", "worker_token_file",
-})  # fmt: skip
-"""Settings that the broker has, and neither a facade nor a worker."""
-DIALLER_KEYS = frozenset({"broker", "bundle", "host", "job", "masked_as_error", "max_held", "mcp", "port", "slots"})
-"""Settings that a facade or a worker has, and not the broker."""
-SHARED_KEYS = frozenset({
-    "broker_timeout", "drain_timeout", "insecure", "log_json", "log_level", "max_memory_growth", "state_dir", "tls_ca",
-    "tls_cert", "tls_key", "token_file", "workers",
-})  # fmt: skip
-
+_BROKER = "broker.settings.options:ServeOptions"
+_DIALLERS = ("gym_facade.options:FacadeOptions", "broker.cli.worker:WorkerOptions")
 _WAY_TO_BROKER = ("broker", "broker_timeout", "token_file", "tls_ca", "tls_cert", "tls_key")
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
-def is_brokers(keys: Set[str], known: Set[str]) -> bool:
-    """`known` are the keys of the command that asks."""
-    return bool((keys - known) & BROKER_KEYS) and not keys & DIALLER_KEYS and "listen" not in known
+def written_for(keys: Set[str], own: Set[str]) -> Literal["broker", "dialler", "this command"]:
+    """`own` are the keys of the command that asks. A config that fits no other is its own, and is checked as such."""
+    if keys <= own:
+        return "this command"
+    brokers = _keys_of(_BROKER)
+    diallers = _keys_of(*_DIALLERS)
+    if keys <= diallers:
+        return "dialler"
+    if (keys - own) & (brokers - diallers) and not keys & (diallers - brokers):
+        return "broker"
+    return "this command"
 
 
-def is_diallers(keys: Set[str], known: Set[str]) -> bool:
-    """Whether it is a facade's or a worker's, and not that of the command that asks."""
-    return bool(keys - known) and keys <= DIALLER_KEYS | SHARED_KEYS
+def _keys_of(*models: str) -> set[str]:
+    return {key for model in models for key in resolve_name(model).model_fields}
 
 
 def from_diallers(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import io
 import os
 import resource
 import socket
@@ -26,6 +27,7 @@ def run_command(command: Callable[[], object]) -> NoReturn:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     exempt_loopback()
     _fill_closed_streams()
+    _print_in_utf8()
     try:
         command()
         sys.stdout.flush()
@@ -45,6 +47,13 @@ def _fill_closed_streams() -> None:
             descriptor = os.open(os.devnull, os.O_RDWR)
             os.set_inheritable(descriptor, True)
             setattr(sys, name, os.fdopen(descriptor, mode))
+
+
+def _print_in_utf8() -> None:
+    """Whatever the locale, as the logs are. Escaping what it lacks would spoil JSON."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def prepare_to_serve() -> None:

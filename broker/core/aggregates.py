@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from broker.core.client_stream import ClientStream
 from broker.core.loop import EffectLoop
-from broker.core.workers import BundleWorkers, Member, WorkerPort
+from broker.core.workers import BundleWorkers, Member, WorkerConnection
 from broker.episodes import BrokerError, Failure, Kind, choose_bundle
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
@@ -21,15 +21,15 @@ class _Pending:
     bundle: str
     request: bytes
     since: float
-    given_to: tuple[Member, WorkerPort] | None = None
+    given_to: tuple[Member, WorkerConnection] | None = None
 
     @property
     def is_in_hand(self) -> bool:
         """Whether a worker has it, and is still on the stream that brought it."""
         if self.given_to is None:
             return False
-        member, port = self.given_to
-        return member.port is port
+        member, connection = self.given_to
+        return member.connection is connection
 
 
 class Aggregates:
@@ -49,19 +49,16 @@ class Aggregates:
         except BrokerError:
             served = None
         if served is None or not served.is_gym_server:
-            stream.port.send(pb.Reply(id=frame.id, done=codec.SIGNAL))
+            stream.connection.send(pb.Reply(id=frame.id, done=codec.SIGNAL))
         elif not frame.whole:
-            stream.port.send(pb.Reply(id=frame.id, refusal=pb.REFUSAL_NEEDS_WHOLE))
+            stream.connection.send(pb.Reply(id=frame.id, refusal=pb.REFUSAL_NEEDS_WHOLE))
         else:
             number = self._loop.pool.unused_number()
             self._pending[number] = _Pending(stream, frame.id, served.name, frame.aggregate.request, self._loop.now)
             self._tend(number)
 
     def receive(self, report: pb.Report) -> None:
-        if report.HasField("output"):
-            self._answer(report.slot, pb.Reply(output=report.output))
-        else:  # a worker of the first release, which does not know the command
-            self._answer(report.slot, pb.Reply(done=codec.SIGNAL))
+        self._answer(report.slot, pb.Reply(output=report.output))
 
     def tick(self) -> None:
         for number in list(self._pending):
@@ -83,9 +80,9 @@ class Aggregates:
     def _give(self, number: int, workers: BundleWorkers) -> None:
         pending = self._pending[number]
         for member in workers.members.values():
-            if member.port and member.worker.usable:
-                pending.given_to = member, member.port
-                member.port.send(pb.Command(slot=number, aggregate=pending.request), len(pending.request))
+            if member.connection and member.worker.usable:
+                pending.given_to = member, member.connection
+                member.connection.send(pb.Command(slot=number, aggregate=pending.request), len(pending.request))
                 return
 
     def _fail(self, number: int, failure: Failure) -> None:
@@ -94,4 +91,4 @@ class Aggregates:
     def _answer(self, number: int, reply: pb.Reply) -> None:
         pending = self._pending.pop(number)
         reply.id = pending.request_id
-        pending.stream.port.send(reply, reply.ByteSize())
+        pending.stream.connection.send(reply, reply.ByteSize())

@@ -7,13 +7,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from broker.core.results import Results
-from broker.episodes import MAX_NAME_LENGTH, BrokerError, TaskIndex, choose_bundle
+from broker.episodes import MAX_NAME_LENGTH, BrokerError, Catalog, TaskIndex, choose_bundle
 from broker.pool.limits import Limits
 from broker.pool.pool import Pool
-from broker.settings import DEFAULT_SLOTS, BundleTable
+from broker.pool.sizing import FIRST_SLOTS
+from broker.settings.options import BundleTable
 from broker.sources.reward import Reward
 from broker.sources.spec import SourceKind
-from broker.sources.version import Version
+from broker.sources.versions.version import Version
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 from broker.wire.pages import Gathered
@@ -29,7 +30,7 @@ class Served:
         self.table = table
         self.version = version
         self.version_name = version.name
-        self.pooled = pool.add_bundle(name, _limits(table, in_groups=False))
+        self.pooled = pool.add_bundle(name, _limits(table, Catalog()))
         self.own_settings: frozenset[str] = frozenset()
         """The settings that its table in the config has for itself, on which a flag has no effect."""
         self.results = results
@@ -41,7 +42,7 @@ class Served:
         """The names of its rewards' components, from `--reward`, the catalog and the verdicts so far."""
         self.retiring = False
         self.on_trial = False
-        """A reload waits to see whether it can start."""
+        """A start or a reload waits to see whether it can start. Meanwhile it takes no new episodes."""
         self._pool = pool
         self._digest = version.digest
         self._gathering = weakref.WeakValueDictionary[str, Gathered]()
@@ -65,6 +66,11 @@ class Served:
     @property
     def wants_whole(self) -> bool:
         return self.index is None or self.index.catalog.whole_rows
+
+    @property
+    def is_in_use(self) -> bool:
+        """It has an episode or a slot."""
+        return bool(self.pooled.held or self.pooled.accounts)
 
     def configure(self, table: BundleTable, own_settings: Iterable[str]) -> None:
         self.table = table
@@ -92,10 +98,10 @@ class Served:
             catalog = codec.decode_catalog(ready.catalog)
             self.index = TaskIndex(replace(catalog, tasks=tuple(gathered.tasks)) if gathered else catalog)
             self._digest = ready.digest
-            self.catalog_digest = ready.catalog_digest
             self.learn_components(self.index.catalog.components)
             self._set_limits()
-        return self.index if ready.catalog_digest == self.catalog_digest else None
+        self.catalog_digest = self.catalog_digest or ready.catalog_hash
+        return self.index if ready.catalog_hash in ("", self.catalog_digest) else None
 
     def learn_components(self, names: Iterable[str]) -> None:
         for name in names:
@@ -103,28 +109,31 @@ class Served:
                 self.components.append(name)
 
     def _set_limits(self) -> None:
-        in_groups = self.index is not None and self.index.catalog.in_groups
-        self._pool.set_limits(self.pooled, _limits(self.table, in_groups=in_groups))
+        self._pool.set_limits(self.pooled, _limits(self.table, self.index.catalog if self.index else Catalog()))
 
 
 class Bundles(dict[str, Served]):
     """The current version of each, which new episodes get."""
 
     def named(self, name: str) -> Served:
-        return self[choose_bundle(name, self)]
+        """No name means the only bundle, leaving aside those that have been removed."""
+        if name in self:
+            return self[name]
+        offered = [each for each, served in self.items() if not served.retiring]
+        return self[choose_bundle(name, offered or self)]
 
 
-def _limits(table: BundleTable, *, in_groups: bool) -> Limits:
+def _limits(table: BundleTable, catalog: Catalog) -> Limits:
     return Limits(
         capacity=table.capacity or math.inf,
-        slots=table.capacity or DEFAULT_SLOTS,
+        slots=table.capacity or FIRST_SLOTS,
         max_queue=table.max_queue,
         queue_timeout=table.queue_timeout,
-        deploy_timeout=table.deploy_timeout,
-        call_timeout=table.call_timeout,
+        deploy_timeout=table.deploy_timeout + catalog.own_timeout,
+        call_timeout=table.call_timeout + catalog.own_timeout,
         idle_timeout=table.idle_timeout,
         warm_timeout=table.warm_timeout,
         max_deploys=table.max_deploys,
         outage_timeout=table.outage_timeout,
-        in_groups=in_groups,
+        in_groups=catalog.in_groups,
     )

@@ -1,6 +1,6 @@
 """One client's stream, and the requests on it that await a reply."""
 
-from broker.core.ports import MISSED_WHEN_SILENT, StreamPort
+from broker.core.interfaces import MISSED_WHEN_SILENT, Connection
 from broker.play.requests import Request
 from broker.wire import broker_pb2 as pb
 from broker.wire.stream import MAX_HEARTBEAT
@@ -9,8 +9,8 @@ _MIN_HEARTBEAT = 0.01
 
 
 class ClientStream:
-    def __init__(self, port: StreamPort[pb.Reply], now: float) -> None:
-        self.port = port
+    def __init__(self, connection: Connection[pb.Reply], now: float) -> None:
+        self.connection = connection
         self.since = now
         self.client = ""
         """Empty until its hello."""
@@ -38,13 +38,11 @@ class ClientStream:
             self.jobs.add(hello.job)
         self._max_held = hello.max_held
         self._max_waiting = hello.max_waiting
-        self.port.set_heartbeat(max(_MIN_HEARTBEAT, min(MAX_HEARTBEAT, hello.heartbeat or MAX_HEARTBEAT)))
+        self.connection.set_heartbeat(max(_MIN_HEARTBEAT, min(MAX_HEARTBEAT, hello.heartbeat or MAX_HEARTBEAT)))
 
     def vouches_for(self, jobs: set[str]) -> set[str]:
-        """Which of these it shows to be alive. A released client names no job, and may be any one's until it asks."""
-        if self.port.missed >= MISSED_WHEN_SILENT:
-            return set()
-        return jobs & self.jobs if self.jobs else jobs
+        """Which of these it shows to be alive."""
+        return jobs & self.jobs if self.connection.missed < MISSED_WHEN_SILENT else set()
 
     def take(self, episode_id: str, request: Request, *, needs_slot: bool) -> bool:
         """Returns False for a request past either limit. Only one whose caller will resend it is ever refused."""

@@ -5,16 +5,28 @@ One fault loses many workers and replays thousands of episodes, so a quick run o
 
 from collections import deque
 from dataclasses import dataclass
+from enum import StrEnum, auto
 
 from broker.episodes import MAX_REASON_LENGTH
-from broker.monitor.trouble import IncidentKind
-from broker.values import valid
+from broker.parsing.values import valid
 from broker.wire import broker_pb2 as pb
 
+LATELY = 300.0
+"""Seconds for which what has happened still counts."""
 KEPT_OF_A_KIND = 20
 """By kind, so that replays do not crowd out the restart or the reload that explains them."""
 _LONGEST_GAP = 10.0
 """Seconds within a run."""
+
+
+class IncidentKind(StrEnum):
+    STARTED = auto()
+    PAUSED = auto()
+    RELOADED = auto()
+    RELOAD_REFUSED = auto()
+    WORKER_SILENT = auto()
+    WORKER_LOST = auto()
+    REPLAYED = auto()
 
 
 @dataclass(slots=True)

@@ -17,13 +17,12 @@ from typing import NamedTuple, Self, assert_never
 
 from broker.core.bundles import Served
 from broker.core.client_stream import ClientStream
-from broker.core.incidents import Incidents
+from broker.core.incidents import IncidentKind, Incidents
+from broker.core.interfaces import Connection, JournalWriter
 from broker.core.outbox import Outbox
-from broker.core.ports import JournalPort, StreamPort
 from broker.core.results import Results
 from broker.core.verdicts import MaskLog, Verdicts
 from broker.episodes import Failure, Kind
-from broker.monitor.trouble import IncidentKind
 from broker.play.effects import (
     Acquit,
     Attend,
@@ -70,7 +69,7 @@ class Deployment(NamedTuple):
 
 
 class EffectLoop:
-    def __init__(self, pool: Pool, journal: JournalPort) -> None:
+    def __init__(self, pool: Pool, journal: JournalWriter) -> None:
         self.pool = pool
         self.outbox = Outbox(journal)
         self.verdicts = Verdicts(journal)
@@ -83,7 +82,7 @@ class EffectLoop:
         self.clients: dict[str, ClientStream] = {}
         """Those whose stream is up."""
         self._journal = journal
-        self._workers: dict[PooledWorker, StreamPort[pb.Command]] = {}
+        self._workers: dict[PooledWorker, Connection[pb.Command]] = {}
         """Those that are ready for commands."""
         self._deployments: dict[Slot, Deployment] = {}
         """Of started slots that no episode plays in yet."""
@@ -157,9 +156,12 @@ class EffectLoop:
         if self.clients.get(stream.client) is stream:
             del self.clients[stream.client]
 
-    def connect_worker(self, worker: PooledWorker, port: StreamPort[pb.Command]) -> None:
+    def without_client(self, jobs: set[str]) -> set[str]:
+        return jobs.difference(*(stream.vouches_for(jobs) for stream in self.clients.values()))
+
+    def connect_worker(self, worker: PooledWorker, connection: Connection[pb.Command]) -> None:
         """Commands are dropped while a worker is away, so it is told again whatever each slot was last told."""
-        self._workers[worker] = port
+        self._workers[worker] = connection
         for slot in worker.held.values():
             if slot.state is SlotState.STARTING:
                 self._deploy(slot)
@@ -193,7 +195,7 @@ class EffectLoop:
             case Respond():
                 stream = self.clients[effect.request.client]
                 stream.forget(effect.request)
-                self.outbox.send(episode.ticket, stream.port, effect.reply, effect.size)
+                self.outbox.send(episode.ticket, stream.connection, effect.reply, effect.size)
             case Work():
                 self.pool.work(pooled, self.now, scoring=effect.command.HasField("score"))
                 self._command_play(episode, effect)
@@ -282,7 +284,7 @@ class EffectLoop:
         self._command(episode.ticket, episode.pooled.slot, effect.command, effect.size)
 
     def _command(self, ticket: int, slot: Slot, command: pb.Command, size: int = 0) -> None:
-        port = self._workers.get(slot.worker)
-        if port:
+        connection = self._workers.get(slot.worker)
+        if connection:
             command.slot = slot.number
-            self.outbox.send(ticket, port, command, size)
+            self.outbox.send(ticket, connection, command, size)

@@ -2,17 +2,17 @@
 
 from typing import Any, TypeVar
 
-from broker.core.ports import JournalPort, StreamPort
+from broker.core.interfaces import Connection, JournalWriter
 
 Frame = TypeVar("Frame")
 
 
 class Outbox:
-    def __init__(self, journal: JournalPort) -> None:
+    def __init__(self, journal: JournalWriter) -> None:
         self._journal = journal
-        self._waiting: list[tuple[int, StreamPort[Any], Any, int]] = []
+        self._waiting: list[tuple[int, Connection[Any], Any, int]] = []
 
-    def send(self, ticket: int, stream: StreamPort[Frame], frame: Frame, size: int = 0) -> None:
+    def send(self, ticket: int, stream: Connection[Frame], frame: Frame, size: int = 0) -> None:
         """If the stream breaks meanwhile the frame is dropped, and is asked for or repeated on the next one."""
         if ticket <= self._journal.safe:
             stream.send(frame, size)
@@ -20,7 +20,7 @@ class Outbox:
             self._waiting.append((ticket, stream, frame, size))
             self._journal.nudge()
 
-    def send_last(self, stream: StreamPort[Frame], frame: Frame, size: int = 0) -> None:
+    def send_last(self, stream: Connection[Frame], frame: Frame, size: int = 0) -> None:
         """Once every entry so far is safe."""
         self.send(self._journal.latest, stream, frame, size)
 

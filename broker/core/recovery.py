@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from broker.core.bundles import Served
+from broker.core.incidents import IncidentKind
 from broker.core.loop import EffectLoop
 from broker.core.workers import BundleWorkers
 from broker.episodes import Failure, Kind
-from broker.monitor.trouble import IncidentKind
 from broker.play.play import Play
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
@@ -23,6 +23,11 @@ class LastRun(NamedTuple):
     whole_since: float
     """No entry since then can be missing."""
     read_at: float
+
+    @property
+    def silence(self) -> float:
+        """Seconds since anything happened to an open episode."""
+        return self.read_at - max((entries[-1].at for entries in self.open_episodes.values()), default=self.read_at)
 
 
 def recover(loop: EffectLoop, versions: Sequence[BundleWorkers], last_run: LastRun) -> None:

@@ -10,7 +10,7 @@ from collections import defaultdict
 
 from broker.core.bundles import Served
 from broker.pool.pool import Pool
-from broker.pool.queue import Lane
+from broker.pool.queue import Account
 from broker.pool.state import Bundle, Slot, SlotState
 
 _TIMES_THE_QUICKEST = 2
@@ -28,9 +28,9 @@ log = logging.getLogger(__name__)
 def lend_stalled_slots(pool: Pool, served: Served, now: float) -> None:
     bundle = served.pooled
     patience = _patience(bundle)
-    for lane, slots in _long_scoring(bundle, now - patience).items():
-        if len(slots) == lane.held and pool.is_wanted(bundle, lane.job):
-            log.warning(_WARNING, patience, extra={"bundle": served.name, "job": lane.job.name})
+    for account, slots in _long_scoring(bundle, now - patience).items():
+        if len(slots) == account.held and pool.is_wanted(bundle, account.job):
+            log.warning(_WARNING, patience, extra={"bundle": served.name, "job": account.job.name})
             pool.lend(slots, now)
 
 
@@ -40,12 +40,12 @@ def _patience(bundle: Bundle) -> float:
     return min(max(usual, timeout * _LEAST_PATIENCE), timeout * _MOST_PATIENCE)
 
 
-def _long_scoring(bundle: Bundle, begun_by: float) -> dict[Lane, list[Slot]]:
-    found: dict[Lane, list[Slot]] = defaultdict(list)
+def _long_scoring(bundle: Bundle, begun_by: float) -> dict[Account, list[Slot]]:
+    found: dict[Account, list[Slot]] = defaultdict(list)
     for episode, since in bundle.busy.since.items():
         if since > begun_by:
             break
         slot = episode.slot
         if slot and slot.state is SlotState.SCORING and not slot.is_lent:
-            found[episode.lane].append(slot)
+            found[episode.account].append(slot)
     return found

@@ -3,7 +3,7 @@
 import logging
 from collections import OrderedDict
 
-from broker.core.ports import JournalPort
+from broker.core.interfaces import JournalWriter
 from broker.episodes import MIB, Kind
 from broker.wire import broker_pb2 as pb
 
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class Verdicts:
-    def __init__(self, journal: JournalPort) -> None:
+    def __init__(self, journal: JournalWriter) -> None:
         self._journal = journal
         self._kept: OrderedDict[str, bytes] = OrderedDict()
         self._unclosed: set[str] = set()

@@ -8,30 +8,26 @@ import logging
 import math
 from dataclasses import dataclass, field
 
+from broker.console.text import counted
 from broker.core.bundles import Served
+from broker.core.incidents import IncidentKind
+from broker.core.interfaces import MISSED_WHEN_SILENT, Connection
 from broker.core.loop import EffectLoop
-from broker.core.ports import MISSED_WHEN_SILENT, StreamPort
 from broker.core.reports import SlotReports
-from broker.episodes import Failure, Kind
-from broker.monitor.trouble import IncidentKind
-from broker.monitor.wording import counted
+from broker.episodes import Failure, Health, Kind
+from broker.pool.sizing import Gauge
 from broker.pool.state import PooledWorker
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 from broker.wire.pages import Gathered
 from broker.wire.stream import heartbeat_for
-from broker.workers.launcher import Health
 
 _DEPLOYS_PER_CORE = 2
 _FAILED_STARTS_TO_MASK = 3
 
 log = logging.getLogger(__name__)
 
-WorkerPort = StreamPort[pb.Command]
-
-
-def outdated(bundle: str) -> str:
-    return f'bundle "{bundle}" has another version now. Start the worker again.'
+WorkerConnection = Connection[pb.Command]
 
 
 @dataclass(eq=False)
@@ -39,7 +35,7 @@ class Member:
     worker: PooledWorker
     grace: float
     """Seconds that it may yet stay without a stream."""
-    port: WorkerPort | None = None
+    connection: WorkerConnection | None = None
     pid: int = 0
     launched: bool = False
     """Just started by a launcher of ours, so that its failure to get ready is the bundle's."""
@@ -48,10 +44,16 @@ class Member:
     gathered: Gathered | None = None
     """The tasks that it has sent ahead of its `ready`."""
     follows: bool = False
-    """It was started by hand, and follows its bundle's versions as `stand_ins.py` says."""
-    stands_in_for: int = 0
+    """It was started by hand, and follows its bundle's versions as `hand_started.py` says."""
+    parent: int = 0
+    """For a temporary worker, the process id of the one that started it."""
     asked: dict["BundleWorkers", float] = field(default_factory=dict)
-    """The versions that it owes a stand-in, with the seconds until it is asked again."""
+    """The versions that it owes a temporary worker, with the seconds until it is asked again."""
+    sandboxes: pb.SandboxUsage | None = None
+    gauge: Gauge | None = None
+    allowance: str = ""
+    asked_load_at: float | None = None
+    """None once it has answered."""
 
 
 class BundleWorkers:
@@ -65,6 +67,9 @@ class BundleWorkers:
         """That was the cause of the last failed start."""
         self.closed = False
         """The bundle needs no workers any more."""
+        self.episode_memory = 0
+        self.added = 0
+        """Workers to launch beyond the table's, as `sizer.py` has found."""
         self._loop = loop
         self._pool = loop.pool
         self._timeout = timeout
@@ -84,10 +89,21 @@ class BundleWorkers:
 
     def silent_for(self, member: Member) -> float:
         """Seconds since it was last heard."""
-        return member.port.missed * member.port.heartbeat if member.port else self._timeout - member.grace
+        return (
+            member.connection.missed * member.connection.heartbeat
+            if member.connection
+            else self._timeout - member.grace
+        )
 
     def is_ours(self, worker_id: str) -> bool:
         return worker_id in self._ours
+
+    def needed(self) -> int:
+        """How many launched workers its open episodes need."""
+        pooled = self.served.pooled
+        staying = (each.worker for each in self.members.values() if not each.leaving)
+        busy = sum(bool(worker.held) for worker in staying if worker.id in self._ours)
+        return max(busy, math.ceil((pooled.held + len(pooled.waiting)) / pooled.limits.slots))
 
     # Coming
 
@@ -108,43 +124,44 @@ class BundleWorkers:
         self._ours.add(worker_id)
         self.enrol(worker_id)
 
-    def join(self, port: WorkerPort, join: pb.Join) -> Member:
+    def join(self, connection: WorkerConnection, join: pb.Join) -> Member:
         member = self.enrol(join.worker)
         table = self.served.table
         version = self.served.version
-        if earlier := member.port:
+        if earlier := member.connection:
             earlier.cut("the worker has dialled again")
             self.hang_up(member, earlier)
-        member.port = port
+        member.connection = connection
         member.pid = join.pid
         member.follows = join.follows
-        member.stands_in_for = join.stands_in_for
+        member.parent = join.stands_in_for
         member.launched |= bool(join.stands_in_for)
         self._pool.size_worker(member.worker, join.slots)
         self._pool.move_worker(member.worker, join.host)
         open_timeout = max(self._timeout, table.deploy_timeout)  # opening a source may block the worker's loop
-        self._be_patient(port, self._timeout if member.was_ready else open_timeout)
+        self._be_patient(connection, self._timeout if member.was_ready else open_timeout)
         welcome = pb.Welcome(
             bundle=self.served.name,
             source=version.spec.source,
             sandbox=version.spec.sandbox,
+            sandbox_options=version.spec.sandbox_options,
             reward=version.spec.reward,
             episode_api=version.spec.episode_api,
             version=version.name,
             digest=version.digest,
             snapshot=version.spec.snapshot,
             sandbox_wait=table.spec.sandbox_wait,
-            heartbeat=port.heartbeat,
+            heartbeat=connection.heartbeat,
             fenced=[slot for slot in join.held if slot not in member.worker.held],
             wants_catalog=self.served.index is None,
             open_timeout=open_timeout,
             takes_pages=True,
         )
-        self._loop.outbox.send_last(port, pb.Command(welcome=welcome))  # fencing is a teardown like any other
+        self._loop.outbox.send_last(connection, pb.Command(welcome=welcome))  # fencing is a teardown like any other
         return member
 
-    def receive(self, member: Member, port: WorkerPort, report: pb.Report) -> None:
-        if member.port is not port:
+    def receive(self, member: Member, connection: WorkerConnection, report: pb.Report) -> None:
+        if member.connection is not connection:
             return
         kind = report.WhichOneof("kind") or ""
         if slot := member.worker.held.get(report.slot):
@@ -152,7 +169,9 @@ class BundleWorkers:
         elif kind == "page":
             member.gathered = self.served.gather(report.page)
         elif kind == "ready":
-            self._ready(member, port, report.ready)
+            self._ready(member, connection, report.ready)
+        elif kind == "sandboxes":
+            member.sandboxes = report.sandboxes
         elif kind == "leave":
             self.retire(member.worker.id)
         elif kind == "broken":
@@ -160,7 +179,7 @@ class BundleWorkers:
             cause = report.broken.replace(spec.snapshot, spec.source) if spec.snapshot else report.broken
             self._lose(member, cause, server_is_down=report.server_down)
 
-    def _ready(self, member: Member, port: WorkerPort, ready: pb.Ready) -> None:
+    def _ready(self, member: Member, connection: WorkerConnection, ready: pb.Ready) -> None:
         worker = member.worker
         index = self.served.accept_copy(ready, member.gathered)
         member.gathered = None
@@ -172,22 +191,22 @@ class BundleWorkers:
         self.failed_starts = 0
         self.start_failure = ""
         member.was_ready = True
-        self._be_patient(port, self._timeout)
+        self._be_patient(connection, self._timeout)
         self._pool.cap_deploys(worker, _DEPLOYS_PER_CORE * max(1, ready.cores) if index.catalog.heavy else math.inf)
         self._pool.set_usable(worker, not member.leaving)
-        self._loop.connect_worker(worker, port)
+        self._loop.connect_worker(worker, connection)
         self._pool.settle(self._loop.now)
 
-    def _be_patient(self, port: WorkerPort, seconds: float) -> None:
+    def _be_patient(self, connection: WorkerConnection, seconds: float) -> None:
         heartbeat = heartbeat_for(self._timeout)
-        port.set_heartbeat(heartbeat, math.ceil(seconds / heartbeat))
+        connection.set_heartbeat(heartbeat, math.ceil(seconds / heartbeat))
 
     # Going
 
-    def hang_up(self, member: Member, port: WorkerPort) -> None:
-        if member.port is port:
-            member.port = None
-            member.grace = self._timeout - port.missed * port.heartbeat
+    def hang_up(self, member: Member, connection: WorkerConnection) -> None:
+        if member.connection is connection:
+            member.connection = None
+            member.grace = self._timeout - connection.missed * connection.heartbeat
             self._pool.set_usable(member.worker, False)
             self._loop.disconnect_worker(member.worker)
 
@@ -210,15 +229,17 @@ class BundleWorkers:
         for member in list(self.members.values()):
             if member.leaving and not member.worker.held:
                 self._remove(member)
-            elif member.port is None:
+            elif member.connection is None:
                 member.grace -= elapsed
                 if member.grace <= 0:
                     self._lose(member, f"it was silent for worker-timeout ({self._timeout:g} s).")
             elif self._loop.is_connected(member.worker):
-                is_silent = member.port.missed >= MISSED_WHEN_SILENT
+                is_silent = member.connection.missed >= MISSED_WHEN_SILENT
                 if is_silent and member.worker.usable:
                     self._note(IncidentKind.WORKER_SILENT, member)
                 self._pool.set_usable(member.worker, not is_silent and not member.leaving)
+
+    def mask_if_no_worker_starts(self) -> None:
         has_worker = any(member.was_ready for member in self.members.values())
         if self.failed_starts >= _FAILED_STARTS_TO_MASK and not has_worker:
             failure = Failure(Kind.DEPLOY_FAILED, f"no worker can start: {self.start_failure}")
@@ -237,13 +258,18 @@ class BundleWorkers:
             if member.worker.id in self._ours or not only_ours:
                 self._remove(member)
 
+    def leave(self, *, keeps_idle: bool) -> None:
+        """As `close(only_ours=True)`, but a worker that holds a slot stays for the next broker too."""
+        self.closed = True
+        for member in list(self.members.values()):
+            if member.worker.id in self._ours and not (member.worker.held or keeps_idle):
+                self._remove(member)
+
     def close_for_successor(self) -> None:
         """Another version has taken its place, to which hand-started workers turn."""
         for member in self.members.values():
-            if member.port and member.follows and not member.leaving:
-                member.port.send(pb.Command(start_again=codec.SIGNAL))
-            elif member.port and not (member.leaving or member.stands_in_for or member.worker.id in self._ours):
-                member.port.send(pb.Command(dismiss=outdated(self.served.name)))
+            if member.connection and member.follows and not member.leaving:
+                member.connection.send(pb.Command(start_again=codec.SIGNAL))
         self.close()
 
     def _lose(self, member: Member, cause: str, *, server_is_down: bool = False) -> None:
@@ -270,8 +296,8 @@ class BundleWorkers:
     def _remove(self, member: Member, cause: str = "") -> None:
         worker = member.worker
         del self.members[worker.id]
-        if port := member.port:
-            port.send(pb.Command(dismiss=cause))
-            port.finish()
-            self.hang_up(member, port)
+        if connection := member.connection:
+            connection.send(pb.Command(dismiss=cause))
+            connection.finish()
+            self.hang_up(member, connection)
         self._pool.lose_worker(worker, Failure(Kind.LOST, f"worker {worker.id} was lost: {cause}"))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from broker.console.text import shortened
-from broker.episodes import MIB
+from broker.episodes import MIB, Task
 from broker.journal.rows import prompts_in, task_name
 from broker.journal.store import Entry, Store
 from broker.wire import broker_pb2 as pb
@@ -17,11 +17,11 @@ _SHOWN_EXTRA_BYTES = 64 * 1024
 def list_episodes(store: Store, query: pb.ListEpisodesRequest) -> Iterator[pb.ListEpisodesResponse]:
     if query.episode:
         return _timeline(store, query.episode)
-    chosen = (entry for entry in entries_in(store, query) if _has_outcome(entry, query) and _has_task(entry, query))
-    return map(_summary, itertools.islice(chosen, query.limit or None))
+    chosen = (entry for entry in _entries_in(store, query) if _has_outcome(entry, query) and _has_task(entry, query))
+    return map(summary_of, itertools.islice(chosen, query.limit or None))
 
 
-def entries_in(store: Store, query: pb.ListEpisodesRequest | pb.ListTasksRequest) -> Iterator[Entry]:
+def _entries_in(store: Store, query: pb.ListEpisodesRequest) -> Iterator[Entry]:
     """Those of the query's bundle, job and time, newest first."""
     bundle = query.bundle
     job = query.job
@@ -39,7 +39,7 @@ def _has_task(entry: Entry, query: pb.ListEpisodesRequest) -> bool:
     if not query.task:
         return True
     task = entry.first.seeded.seed.task
-    names = (task_name(task), f"{task.split}[{task.index}]")
+    names = (task_name(task), Task(task.split, task.index).place)
     return query.task.casefold() in map(str.casefold, names)
 
 
@@ -58,7 +58,7 @@ def _has_outcome(entry: Entry, query: pb.ListEpisodesRequest) -> bool:
     return not (too_low or too_high)
 
 
-def _summary(entry: Entry) -> pb.ListEpisodesResponse:
+def summary_of(entry: Entry) -> pb.ListEpisodesResponse:
     events = [entry.first, entry.last] if entry.last else [entry.first]
     return _without_bulk(entry.episode, events, extra_bytes=0)
 

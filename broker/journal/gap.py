@@ -1,4 +1,4 @@
-"""The mark that a journal has lost events: a file whose time is that of the loss.
+"""The record that a journal has lost events: a file whose time is that of the loss.
 
 It is made when the disk has just failed. So an inode is set aside for it, and a read-only disk's goes on another disk.
 """
@@ -15,7 +15,7 @@ _RESERVE = "reserve"
 
 
 def prepare_for_gap(folder: Path) -> None:
-    """Brings home a mark that was left on another disk, and sets an inode aside for the next."""
+    """Brings home a record that was left on another disk, and sets an inode aside for the next."""
     with contextlib.suppress(OSError):
         for spare in spares_in_use(folder):
             if (spare / GAP_FILE).exists():
@@ -25,8 +25,8 @@ def prepare_for_gap(folder: Path) -> None:
         (folder / _RESERVE).touch(mode=0o600)
 
 
-def mark_gap(folder: Path) -> bool:
-    """Returns whether any disk took the mark."""
+def record_gap(folder: Path) -> bool:
+    """Returns whether any disk took the record."""
     now = time.time()
     with contextlib.suppress(OSError):
         (folder / _RESERVE).replace(folder / GAP_FILE)
@@ -41,10 +41,10 @@ def mark_gap(folder: Path) -> bool:
 
 def last_gap(folder: Path) -> float:
     """0 if there has been none."""
-    marks = [place / GAP_FILE for place in (folder, *spares_in_use(folder))]
-    return max((mark.stat().st_mtime for mark in marks if os.path.exists(mark)), default=0)
+    files = [place / GAP_FILE for place in (folder, *spares_in_use(folder))]
+    return max((file.stat().st_mtime for file in files if os.path.exists(file)), default=0)
 
 
-def _stamp(mark: Path, when: float) -> None:
-    mark.touch(mode=0o600)
-    os.utime(mark, (when, when))  # the file system's own clock lags, and would vouch for the last seeds
+def _stamp(file: Path, when: float) -> None:
+    file.touch(mode=0o600)
+    os.utime(file, (when, when))  # the file system's own clock lags, and would vouch for the last seeds

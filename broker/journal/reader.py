@@ -18,13 +18,15 @@ from google.protobuf.message import Message
 
 from broker.episodes import BrokerError
 from broker.journal import scan
+from broker.journal.damage import noting_damage
 from broker.journal.episodes import list_episodes
+from broker.journal.file import FILE_NAME, Damaged
 from broker.journal.store import Store
 from broker.journal.writer import Journal
 from broker.wire import broker_pb2 as pb
 
 _MAX_SCANS = 4
-_NICENESS = 10
+NICENESS = 10
 
 Answer = TypeVar("Answer", bound=Message)
 
@@ -40,24 +42,18 @@ class Reader:
     def tasks(self, query: pb.ListTasksRequest) -> AsyncGenerator[pb.ListTasksResponse, None]:
         return self._scan(query, pb.ListTasksResponse)
 
-    async def _flushed_folder(self) -> Path:
-        if self._journal.folder is None:
-            raise BrokerError("this broker keeps no journal. Start it without --no-journal.")
-        await self._journal.flush()
-        return self._journal.folder
-
     async def _timeline(self, query: pb.ListEpisodesRequest) -> AsyncGenerator[pb.ListEpisodesResponse, None]:
-        folder = await self._flushed_folder()
+        folder = await self._journal.flushed_folder()
 
         def read() -> list[pb.ListEpisodesResponse]:
-            with contextlib.closing(Store(folder)) as store:
+            with noting_damage(folder), contextlib.closing(Store(folder)) as store:
                 return list(list_episodes(store, query))
 
         for episode in await asyncio.to_thread(read):
             yield episode
 
     async def _scan(self, query: Message, answer_type: type[Answer]) -> AsyncGenerator[Answer, None]:
-        async with self._scans, _scanning(await self._flushed_folder(), query) as answers:
+        async with self._scans, _scanning(await self._journal.flushed_folder(), query) as answers:
             with contextlib.suppress(asyncio.IncompleteReadError):  # the exit status tells whether that was all
                 while True:
                     (length,) = scan.LENGTH.unpack(await answers.readexactly(scan.LENGTH.size))
@@ -77,10 +73,11 @@ async def _scanning(folder: Path, query: Message) -> AsyncIterator[asyncio.Strea
                 process = Popen(command, stdin=DEVNULL, stdout=theirs.fileno(), stderr=PIPE, process_group=0)
         except OSError as error:
             raise BrokerError(f"cannot start a process to read the journal: {error.strerror}.") from None
+        stack.enter_context(noting_damage(folder))
         stack.enter_context(process)
         stack.callback(process.kill)
         with contextlib.suppress(OSError):  # it has ended already, and its status says why
-            os.setpriority(os.PRIO_PROCESS, process.pid, _NICENESS)
+            os.setpriority(os.PRIO_PROCESS, process.pid, NICENESS)
         answers, writer = await asyncio.open_unix_connection(sock=ours)
         stack.callback(writer.close)
         yield answers
@@ -88,4 +85,6 @@ async def _scanning(folder: Path, query: Message) -> AsyncIterator[asyncio.Strea
         _, complaint = await asyncio.to_thread(process.communicate)
         if process.returncode:
             last_line = complaint.decode(errors="replace").strip().rpartition("\n")[2]
+            if process.returncode == scan.DAMAGED:
+                raise Damaged(folder / FILE_NAME, last_line)
             raise BrokerError(last_line or "the process that read the journal was killed. Try again.")

@@ -1,12 +1,11 @@
 """What a reader of the journal needs of a seed's task. A Gym server's task is a whole row, of any shape."""
 
 import hashlib
-from typing import Any
 
-from broker import exact_json
 from broker.episodes import EpisodeFailed
-from broker.messages import objects_in, text_in
-from broker.sources.rows import Row
+from broker.parsing import exact_json
+from broker.rows.first_observation import RESET
+from broker.rows.row import Row
 from broker.wire import broker_pb2 as pb
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -18,8 +17,11 @@ def task_name(task: pb.Task) -> str:
         return task.task_id
     if task.split or not task.row:
         return f"{task.split}[{task.index}]"
+    data = _read(task.row).data
+    if RESET in data and isinstance(data.get("task_id"), str):  # a seed of an OpenEnv server, as we write its row
+        return str(data["task_id"])
     # Trainers number their rollouts in fields that begin with _.
-    fields = {name: value for name, value in _fields(task.row).items() if not name.startswith("_")}
+    fields = {name: value for name, value in data.items() if not name.startswith("_")}
     fields.pop("agent_ref", None)
     try:
         written = exact_json.dumps({name: fields[name] for name in sorted(fields)})
@@ -30,20 +32,14 @@ def task_name(task: pb.Task) -> str:
 
 def prompts_in(row: bytes) -> tuple[str, str]:
     """The row's system prompt, and its other messages."""
-    params = _fields(row).get("responses_create_params")
-    if not isinstance(params, dict):
-        return "", ""
-    system = [text_in(params.get("instructions"))]
-    given = params.get("input")
-    others = [given] if isinstance(given, str) else []
-    for message in objects_in(given):
-        texts = system if message.get("role") in _SYSTEM_ROLES else others
-        texts.append(text_in(message.get("content")))
-    return "\n\n".join(filter(None, system)), "\n\n".join(filter(None, others))
+    messages = _read(row).messages
+    system = [text for role, text in messages if role in _SYSTEM_ROLES]
+    others = [text for role, text in messages if role not in _SYSTEM_ROLES]
+    return "\n\n".join(system), "\n\n".join(others)
 
 
-def _fields(row: bytes) -> dict[str, Any]:
+def _read(row: bytes) -> Row:
     try:
-        return Row.parse(row).data
+        return Row.parse(row)
     except EpisodeFailed:
-        return {}
+        return Row({})

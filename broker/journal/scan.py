@@ -1,7 +1,7 @@
 """A process that answers one question about a journal: `python -m broker.journal.scan FOLDER TYPE QUESTION`.
 
 The question is a message of that type, in hexadecimal. Answers leave on standard output, each after its length, and an
-error on standard error, as one line.
+error on standard error, as one line. Damage has an exit status of its own, and only its cause is printed.
 """
 
 import contextlib
@@ -14,11 +14,13 @@ from google.protobuf.message import Message
 
 from broker.episodes import BrokerError
 from broker.journal.episodes import list_episodes
+from broker.journal.file import Damaged
 from broker.journal.store import Store
 from broker.journal.tasks import list_tasks
 from broker.wire import broker_pb2 as pb
 
 LENGTH = struct.Struct("<I")
+DAMAGED = 3
 
 
 def main() -> None:
@@ -28,6 +30,9 @@ def main() -> None:
             for answer in _answers(store, type_name, bytes.fromhex(question)):
                 written = answer.SerializeToString()
                 sys.stdout.buffer.write(LENGTH.pack(len(written)) + written)
+    except Damaged as damage:
+        print(damage.cause, file=sys.stderr)
+        sys.exit(DAMAGED)
     except BrokerError as error:
         sys.exit(str(error))
 

@@ -1,8 +1,8 @@
-"""The journal's file: its format, and every statement that reads or writes it.
+"""The journal's format, and every statement that reads or writes it.
 
-One table holds one `Event` message a row, numbered by `seq`. A row's `mark` says whether the event is its episode's
-seed, its end or any other. Only seeds and ends are indexed, so the calls between them are cheap to write. SQLite uses
-that index only for a query that repeats its condition, which is why queries say `mark > 0 AND mark = ...`.
+One table holds one `Event` message a row, numbered by `seq`. A row's *boundary*, stored in the column `mark`, says
+whether the event is its episode's seed, its end or neither. Only those two are indexed, so the calls between them are
+cheap to write. SQLite uses that index only for a query that repeats its condition, as in `mark > 0 AND mark = ...`.
 
 A second table holds the events' texts, so that transcripts can be forgotten before their episodes, and are not read at
 a restart. A row has those of a run of events, as a JSON list of each one's number and texts. Its `seq` is the last of
@@ -10,31 +10,32 @@ those numbers, and its `upto` a running total of bytes. A file need not have tha
 know it can still use the file.
 
 A group of events is one INSERT, so a commit is a single call into SQLite and gives up the GIL once. A file that cannot
-be understood is reported and never changed.
+be understood is reported and never changed. Events are numbered without gaps, and only the oldest are ever removed.
 """
 
+import bisect
 import contextlib
 import functools
 import os
-import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import orjson
 from google.protobuf.message import DecodeError
 
-from broker.console.disks import NO_ROOM, is_full
 from broker.episodes import MIB, BrokerError, Texts
+from broker.journal.count import Count, read_count
+from broker.journal.file import FILE_NAME, LOG_NAME, Damaged, connect, explained
 from broker.wire import broker_pb2 as pb
 
-FILE_NAME = "journal.sqlite"
 FORMAT = 1
 OTHER = 0
 SEED = 1
 END = 2
 COLUMNS = 3
 
+_BOUNDARIES: dict[str | None, int] = {"seeded": SEED, "ended": END}
 _APPLICATION_ID = int.from_bytes(b"EpBr")
 _SCHEMA = f"""
     BEGIN;
@@ -46,13 +47,22 @@ _SCHEMA = f"""
 """
 _TEXTS = "CREATE TABLE IF NOT EXISTS texts (seq INTEGER PRIMARY KEY, upto INTEGER NOT NULL, texts BLOB NOT NULL)"
 _NEWEST_UPTO = "SELECT upto FROM texts ORDER BY seq DESC LIMIT 1"
-_FAILED_WRITES = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "SQLITE_IOERR_SHMOPEN")
+_BAD_INDEX = "its index does not match its events"
 _ROWS_PER_INSERT = 250
 _TEXTS_PER_ROW = 32
 _ROWS_PER_PRUNE = 20_000
 _TEXT_BYTES_PER_PRUNE = 4 * MIB
 """Commits wait meanwhile."""
 _ROWS_PER_PAGE = 1000
+_STEPS_BETWEEN_ASKING = 100_000
+
+
+OpenEpisodes = dict[str, tuple[int, list[pb.Event]]]
+"""The place of the seed and the events of each episode that has not ended, in the order of their seeds."""
+
+
+def boundary_of(event: pb.Event) -> int:
+    return _BOUNDARIES.get(event.WhichOneof("kind"), OTHER)
 
 
 class Entry(NamedTuple):
@@ -63,10 +73,6 @@ class Entry(NamedTuple):
     last: pb.Event | None
 
 
-class NoRoom(BrokerError):
-    """The file may be sound, but its disk takes no more."""
-
-
 class Store:
     """One connection. Use it from one thread at a time."""
 
@@ -75,27 +81,39 @@ class Store:
         self.path = path
         self._upto: int | None = None
         """Of the last texts that it added."""
-        if not (writable or os.path.isfile(path)):
-            raise BrokerError(f"there is no journal in {folder}. Give the --state-dir that the broker was given.")
-        with self.explained():
+        with explained(path), contextlib.ExitStack() as stack:
             if writable:
+                self._count = stack.enter_context(contextlib.closing(Count(folder)))
                 path.touch(mode=0o600)
-            self._db = sqlite3.connect(
-                f"{path.absolute().as_uri()}?mode={'rw' if writable else 'ro'}",
-                uri=True,
-                isolation_level=None,
-                check_same_thread=False,
-                cached_statements=2 * _ROWS_PER_INSERT,
-            )
-            try:
-                self._check_format(writable)
-            except BaseException:
-                self._db.close()
-                raise
-        self._files = [file for file in (path, Path(f"{path}-wal")) if os.path.exists(file)]
+            elif not path.is_file():
+                raise BrokerError(f"there is no journal in {folder}. Give the --state-dir that the broker was given.")
+            elif not path.stat().st_size:  # SQLite would delete its log
+                raise Damaged(path, "it is empty")
+            self._db = stack.enter_context(contextlib.closing(connect(path, writable)))
+            self._check_format(writable)
+            if writable:
+                self._count.write(self.last_seq())
+                stack.callback(self._count.remove)
+            self._opened = stack.pop_all()
+        self._files = [file for file in (path, folder / LOG_NAME) if os.path.exists(file)]
 
     def close(self) -> None:
-        self._db.close()
+        self._opened.close()
+
+    def check_count(self) -> None:
+        """Raises `Damaged` if its last events are gone."""
+        with explained(self.path):
+            missing = (read_count(self.path.parent) or 0) - self.last_seq()  # in this order, in case it is in use
+        if missing > 0:
+            raise Damaged(self.path, f"its last {missing} events are missing")
+
+    def check_pages(self, is_cancelled: Callable[[], bool] = lambda: False) -> None:
+        """Reads the whole file, and raises `Damaged` for a bad page."""
+        self._db.set_progress_handler(is_cancelled, _STEPS_BETWEEN_ASKING)
+        with explained(self.path):
+            [(finding,)] = self._db.execute("PRAGMA quick_check(1)").fetchall()
+        if finding != "ok":
+            raise Damaged(self.path, finding.splitlines()[-1])
 
     def check_in_place(self) -> None:
         """SQLite goes on writing to a file that was removed, which no later run can read."""
@@ -103,29 +121,13 @@ class Store:
             if not os.path.exists(file):
                 raise BrokerError(f"{file} was removed. Restart the broker to begin a new journal.")
 
-    @contextlib.contextmanager
-    def explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.OperationalError, OSError) as error:
-            fix = "Free some space, check the folder's permissions, or choose another --state-dir."
-            kind = NoRoom if self._is_for_lack_of_room(error) else BrokerError
-            raise kind(f"cannot use the journal {self.path}: {error}. {fix}") from None
-        except (sqlite3.Error, DecodeError, orjson.JSONDecodeError) as error:
-            fix = "It is left as it is. Move it aside, or choose another --state-dir."
-            raise BrokerError(f"cannot use the journal {self.path}: {error}. {fix}") from None
-
-    def _is_for_lack_of_room(self, error: sqlite3.OperationalError | OSError) -> bool:
-        if isinstance(error, OSError):
-            return error.errno in NO_ROOM
-        # A quota is only a failed write to SQLite, and a lack of inodes a file that it cannot open.
-        return error.sqlite_errorname in _FAILED_WRITES or is_full(self.path.parent)
-
     def _check_format(self, writable: bool) -> None:
-        if writable and not self._value("SELECT count(*) FROM sqlite_master"):
+        if not self._value("SELECT count(*) FROM sqlite_master"):
+            if not writable:
+                raise Damaged(self.path, "it is empty")
             self._db.executescript(f"PRAGMA journal_mode = WAL; {_SCHEMA}")
         if self._value("PRAGMA application_id") != _APPLICATION_ID:
-            raise sqlite3.DatabaseError("it is some other program's database")
+            raise BrokerError(f"{self.path} is some other program's database. Move it, or choose another --state-dir.")
         found = self._value("PRAGMA user_version")
         if found > FORMAT:
             raise BrokerError(
@@ -135,13 +137,14 @@ class Store:
         self._db.execute("PRAGMA synchronous = NORMAL")
 
     def append(self, values: Sequence[str | int | bytes]) -> None:
-        """Adds events, given as one flat list of episode, mark and event."""
-        with self.explained():
+        """Adds events, given as one flat list of episode, boundary and event."""
+        with explained(self.path):
             self._insert("events (episode, mark, event)", values)
+            self._count.add(len(values) // COLUMNS)
 
     def append_texts(self, texts: Sequence[tuple[int, Texts]]) -> None:
         """Each with the number of its event, in order."""
-        with self.explained():
+        with explained(self.path):
             if self._upto is None:  # not when it is opened, since a file that is refused must stay as it is
                 self._db.execute(_TEXTS)
                 self._upto = self._value(f"SELECT coalesce(({_NEWEST_UPTO}), 0)")
@@ -165,8 +168,8 @@ class Store:
 
         Past `max_bytes`, texts go while they take over half of that. No event goes from `keep_from` on.
         """
-        with self.explained():
-            first = self._value("SELECT coalesce(min(seq), 0) FROM events")
+        with explained(self.path):
+            first = self.first_seq()
             pages = self._value("PRAGMA page_count") - self._value("PRAGMA freelist_count")
             is_too_large = pages * self._value("PRAGMA page_size") > max_bytes
             # The last event stays, so that numbering goes on from it.
@@ -201,53 +204,70 @@ class Store:
     def _first_since(self, cutoff: float, before: int) -> int:
         """The number of the first event at or after `cutoff`, and at most `before`."""
         with contextlib.closing(self._db.execute("SELECT seq, event FROM events WHERE seq < ?", [before])) as rows:
-            return next((seq for seq, event in rows if pb.Event.FromString(event).at >= cutoff), before)
+            return next((seq for seq, event in rows if _parsed(event).at >= cutoff), before)
+
+    def first_seq(self) -> int:
+        with explained(self.path):
+            return self._value("SELECT coalesce(min(seq), 0) FROM events")
+
+    def last_seq_before(self, time: float) -> int:
+        def time_of(seq: int) -> float:
+            rows = self._db.execute("SELECT event FROM events WHERE seq >= ? LIMIT 1", [seq]).fetchall()
+            return _parsed(rows[0][0]).at
+
+        with explained(self.path):
+            return bisect.bisect_left(range(1, self.last_seq() + 1), time, key=time_of)
 
     def last_seq(self) -> int:
-        with self.explained():
+        with explained(self.path):
             return self._value("SELECT coalesce(max(seq), 0) FROM events")
 
     def verdict(self, episode: str) -> pb.Verdict | None:
-        with self.explained():
+        with explained(self.path):
             query = (
                 f"SELECT event FROM events WHERE episode = ? AND mark > 0 AND mark = {END} ORDER BY seq DESC LIMIT 1"
             )
             rows = self._db.execute(query, [episode]).fetchall()
-            return pb.Event.FromString(rows[0][0]).ended if rows else None
+            return _parsed(rows[0][0]).ended if rows else None
 
-    def open_episodes(self) -> dict[str, tuple[int, list[pb.Event]]]:
-        """The place of the seed and the events of each episode that has not ended, in the order of their seeds."""
-        with self.explained():
+    def open_episodes(self) -> OpenEpisodes:
+        with explained(self.path):
             seeds = self._db.execute(
                 f"SELECT episode, seq FROM events s INDEXED BY marks WHERE mark > 0 AND mark = {SEED} "
                 "AND NOT EXISTS (SELECT 1 FROM events e WHERE e.episode = s.episode "
                 f"AND e.mark > 0 AND e.mark = {END} AND e.seq > s.seq) ORDER BY seq"
             ).fetchall()
-            found: dict[str, tuple[int, list[pb.Event]]] = {episode: (seq, []) for episode, seq in seeds}
+            found: OpenEpisodes = {episode: (seq, []) for episode, seq in seeds}
             if not seeds:
                 return found
+            if not all(isinstance(seq, int) for _, seq in seeds):
+                raise Damaged(self.path, _BAD_INDEX)
             _, earliest = seeds[0]
             rows = self._db.execute("SELECT seq, episode, event FROM events WHERE seq >= ?", [earliest])
-            for seq, episode, event in rows:
+            for expected, (seq, episode, event) in enumerate(rows, earliest):
+                if seq != expected:
+                    raise Damaged(self.path, f"event {expected} is missing")
                 if episode in found:
                     seed_seq, events = found[episode]
                     if seq >= seed_seq:
-                        events.append(pb.Event.FromString(event))
+                        events.append(_parsed(event))
+            if not all(_is_open(events) for _, events in found.values()):
+                raise Damaged(self.path, _BAD_INDEX)
             return found
 
     def timeline(self, episode: str) -> list[pb.Event]:
         """The episode's events, each with its texts if they are still kept."""
-        with self.explained():
+        with explained(self.path):
             query = "SELECT seq, mark FROM events WHERE episode = ? AND mark > 0 ORDER BY seq"
-            marks = self._db.execute(query, [episode]).fetchall()
-            if not marks:
+            boundaries = self._db.execute(query, [episode]).fetchall()
+            if not boundaries:
                 return []
-            first, _ = marks[0]
-            last, last_mark = marks[-1]
-            if last_mark != END:
+            first, _ = boundaries[0]
+            last, last_boundary = boundaries[-1]
+            if last_boundary != END:
                 last = self.last_seq()
             query = "SELECT seq, event FROM events WHERE seq BETWEEN ? AND ? AND episode = ?"
-            events = {seq: pb.Event.FromString(event) for seq, event in self._db.execute(query, [first, last, episode])}
+            events = {seq: _parsed(event) for seq, event in self._db.execute(query, [first, last, episode])}
             if self._has_texts():
                 self._add_texts(events)
             return list(events.values())
@@ -275,20 +295,55 @@ class Store:
         )
         ends: dict[str, pb.Event] = {}
         before = self.last_seq() + 1
-        with self.explained():
+        with explained(self.path):
             while rows := self._db.execute(query, [before]).fetchall():
                 before = rows[-1][0]
-                for _, episode, mark, stored in rows:
-                    event = pb.Event.FromString(stored)
+                for _, episode, boundary, stored in rows:
+                    event = _parsed(stored)
                     if event.at < since:
                         return
-                    if mark == END:
+                    if boundary == END:
                         ends[episode] = event
                     else:
                         yield Entry(episode, event, ends.pop(episode, None))
 
+    def entry(self, seq: int) -> Entry | None:
+        """By the number of its seed. None if it has been forgotten."""
+        query = (
+            "SELECT s.episode, s.event, e.event FROM events s LEFT JOIN events e INDEXED BY marks "
+            f"ON e.episode = s.episode AND e.mark > 0 AND e.mark = {END} AND e.seq > s.seq "
+            "WHERE s.seq = ? ORDER BY e.seq LIMIT 1"
+        )
+        with explained(self.path):
+            for episode, first, last in self._db.execute(query, [seq]).fetchall():
+                return Entry(episode, _parsed(first), None if last is None else _parsed(last))
+        return None
+
+    def boundaries(self, after: int) -> Iterator[list[tuple[int, str, int, pb.Event]]]:
+        """The number, episode, boundary and event of each later seed and end, oldest first, in pages."""
+        query = (
+            "SELECT seq, episode, mark, event FROM events NOT INDEXED "
+            f"WHERE seq > ? AND seq <= ? AND mark > 0 ORDER BY seq LIMIT {_ROWS_PER_PAGE}"
+        )
+        last = self.last_seq()  # or a slow reader of a busy journal would never end
+        with explained(self.path):
+            while rows := self._db.execute(query, [after, last]).fetchall():
+                after = rows[-1][0]
+                yield [(seq, episode, boundary, _parsed(stored)) for seq, episode, boundary, stored in rows]
+
     def _value(self, query: str) -> int:
         return int(self._db.execute(query).fetchall()[0][0])
+
+
+def _is_open(events: Sequence[pb.Event]) -> bool:
+    boundaries = list(map(boundary_of, events))
+    return boundaries[:1] == [SEED] and END not in boundaries
+
+
+def _parsed(stored: object) -> pb.Event:
+    if not isinstance(stored, bytes):
+        raise DecodeError("a row holds no event")
+    return pb.Event.FromString(stored)
 
 
 @functools.cache

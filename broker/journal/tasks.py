@@ -1,19 +1,19 @@
 """The journal's ended episodes, summed up by task.
 
-GRPO learns from the differences between the rewards of one task's rollouts. So a task whose rewards never differ
-teaches it nothing, and neither does one that is always masked.
+A task whose rewards never differ teaches GRPO nothing, and neither does one that is always masked. An episode that was
+cancelled says nothing of its task, and is left out.
 """
 
+import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from broker.episodes import ALWAYS_MASKED, SAME_REWARD, BrokerError
-from broker.journal.episodes import entries_in
-from broker.journal.rows import task_name
+from broker.episodes import ALWAYS_MASKED, SAME_REWARD, BrokerError, Kind
+from broker.journal.index import OPEN, SCORED, Index, Subject
 from broker.journal.store import Store
+from broker.rewards import mean_of, spread_of
 from broker.wire import broker_pb2 as pb
 
 _FEWEST_FOR_A_FINDING = 2
@@ -25,85 +25,93 @@ class _Key(NamedTuple):
     bundle: str
     split: str
     task: str
+    digest: str
     job: str
     since: float
-
-
-@dataclass(slots=True)
-class _Outcomes:
-    scored: int = 0
-    masked: int = 0
-    mean: float = 0.0
-    squares: float = 0.0
-    """The sum of the squared distances from the mean, by Welford's method."""
-    lowest: float = math.inf
-    highest: float = -math.inf
-    failure: bytes = b""
-    """The first that was added, serialized, since a message would keep its whole verdict alive."""
-
-    def add(self, verdict: pb.Verdict) -> None:
-        if verdict.HasField("failure"):
-            self.masked += 1
-            self.failure = self.failure or verdict.failure.SerializeToString()
-            return
-        reward = verdict.reward
-        self.scored += 1
-        distance = reward - self.mean
-        self.mean += reward / self.scored - self.mean / self.scored  # which cannot overflow
-        self.squares += distance * (reward - self.mean) if self.scored > 1 else 0
-        self.lowest = min(self.lowest, reward)
-        self.highest = max(self.highest, reward)
-
-    @property
-    def finding(self) -> str:
-        if self.masked >= _FEWEST_FOR_A_FINDING and not self.scored:
-            return ALWAYS_MASKED
-        if self.scored >= _FEWEST_FOR_A_FINDING and self.lowest == self.highest:
-            return SAME_REWARD
-        return ""
-
-    def result(self, key: _Key) -> pb.TaskResult:
-        result = pb.TaskResult(**key._asdict(), scored=self.scored, masked=self.masked, finding=self.finding)
-        if self.masked:
-            result.failure.MergeFromString(self.failure)
-        if self.scored:
-            result.mean = self.mean
-            result.lowest = self.lowest
-            result.highest = self.highest
-            # The bound holds for any rewards, and stands in where their squares overflow.
-            result.spread = min(self.highest / 2 - self.lowest / 2, math.sqrt(abs(self.squares) / self.scored))
-        return result
 
 
 def list_tasks(store: Store, query: pb.ListTasksRequest) -> Iterator[pb.ListTasksResponse]:
     """At least one page."""
     if not (query.period == 0 or 1 <= query.period < math.inf) or not math.isfinite(query.since):
         raise BrokerError("a period must be 1 second or more, and begin at a finite time.")
-    outcomes = _outcomes_by_task(store, query)
-    findings = Counter(each.finding for each in outcomes.values() if each.finding)
-    ranked = _ranked(outcomes, is_parted=bool(query.by_job or query.period))[: query.limit or None]
-    for start in range(0, len(ranked) or 1, _RESULTS_PER_PAGE):
-        results = [outcomes[key].result(key) for key in ranked[start : start + _RESULTS_PER_PAGE]]
-        yield pb.ListTasksResponse(results=results, total=len(outcomes), findings=findings)
+
+    def is_meant(subject: Subject) -> bool:
+        return subject.is_rollout and query.bundle in ("", subject.bundle) and query.job in ("", subject.job)
+
+    index = Index(query.since)
+    index.catch_up(store)
+    tasks = Tasks(index, index.rows(is_meant, query.since, query.until), query)
+    listed = tasks.results[: query.limit or None]
+    for start in range(0, len(listed) or 1, _RESULTS_PER_PAGE):
+        yield tasks.page_of(listed[start : start + _RESULTS_PER_PAGE], store)
 
 
-def _outcomes_by_task(store: Store, query: pb.ListTasksRequest) -> dict[_Key, _Outcomes]:
-    outcomes: dict[_Key, _Outcomes] = defaultdict(_Outcomes)
-    by_job = query.by_job
-    period = query.period
-    for _, first, last in entries_in(store, query):
-        seed = first.seeded.seed
-        if last is None or seed.probe or seed.recorded:  # a recorded rollout was counted when it was played
-            continue
-        since = first.at - (first.at - query.since) % period if period else 0
-        task = seed.task
-        key = _Key(seed.bundle, task.split, task_name(task), seed.job if by_job else "", round(since, 3))
-        outcomes[key].add(last.ended)
-    return outcomes
+class Tasks:
+    def __init__(self, index: Index, rows: Iterable[int], query: pb.ListTasksRequest) -> None:
+        """Of the query, only the way in which it parts a task's episodes is read."""
+        self._index = index
+        self._rewards: dict[_Key, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        """By version."""
+        self._masks: dict[_Key, list[int]] = defaultdict(list)
+        """Their rows."""
+        periods = itertools.groupby(rows, lambda row: _start_of_period(index.times[row], query))
+        for since, rows_of_period in periods if query.period else [(0.0, rows)]:
+            self._add(rows_of_period, query, since)
+        self.results = [self._result(key) for key in sorted(self._rewards.keys() | self._masks.keys())]
+        """Those that teach nothing come first. But a task's jobs and periods are there to be compared."""
+        if not (query.by_job or query.period):
+            self.results.sort(key=lambda result: (_RANKS[result.finding], result.mean))
+        self._findings = Counter(result.finding for result in self.results if result.finding)
+
+    def page_of(self, results: list[pb.TaskResult], store: Store) -> pb.ListTasksResponse:
+        """Some of the results, each with its latest mask."""
+        for result in results:
+            if result.masked:
+                row = max(self._masks[_Key._make(getattr(result, name) for name in _Key._fields)])
+                entry = store.entry(self._index.seqs[row])
+                if entry and entry.last:
+                    result.failure.CopyFrom(entry.last.ended.failure)
+        return pb.ListTasksResponse(results=results, total=len(self.results), findings=self._findings)
+
+    def _add(self, rows: Iterable[int], query: pb.ListTasksRequest, since: float) -> None:
+        index = self._index
+        states, numbers, rewards = index.states, index.subject_numbers, index.rewards
+        left_out = (OPEN, index.kinds.get(Kind.CLOSED))
+        scored: dict[int, list[float]] = defaultdict(list)
+        masked: dict[int, list[int]] = defaultdict(list)
+        for row in rows:
+            if states[row] == SCORED:
+                scored[numbers[row]].append(rewards[row])
+            elif states[row] not in left_out:
+                masked[numbers[row]].append(row)
+        subjects = list(index.subjects)
+        for number, found in scored.items():
+            subject = subjects[number]
+            self._rewards[_key_of(subject, query, since)][subject.version] += found
+        for number, masks in masked.items():
+            self._masks[_key_of(subjects[number], query, since)] += masks
+
+    def _result(self, key: _Key) -> pb.TaskResult:
+        result = pb.TaskResult(**key._asdict(), masked=len(self._masks.get(key, ())))
+        if key not in self._rewards:
+            result.finding = ALWAYS_MASKED if result.masked >= _FEWEST_FOR_A_FINDING else ""
+            return result
+        by_version = self._rewards[key].values()
+        rewards = list(itertools.chain.from_iterable(by_version))
+        result.scored = len(rewards)
+        result.mean = mean_of(rewards)
+        result.lowest = min(rewards)
+        result.highest = max(rewards)
+        result.spread = spread_of(by_version)
+        if not result.spread and max(map(len, by_version)) >= _FEWEST_FOR_A_FINDING:
+            result.finding = SAME_REWARD
+        return result
 
 
-def _ranked(outcomes: dict[_Key, _Outcomes], *, is_parted: bool) -> list[_Key]:
-    """A task's jobs and periods are there to be compared, so they stay together."""
-    if is_parted:
-        return sorted(outcomes)
-    return sorted(outcomes, key=lambda key: (_RANKS[outcomes[key].finding], outcomes[key].mean, key))
+def _key_of(subject: Subject, query: pb.ListTasksRequest, since: float) -> _Key:
+    digest = subject.digest if query.by_digest else ""
+    return _Key(subject.bundle, subject.split, subject.task, digest, subject.job if query.by_job else "", since)
+
+
+def _start_of_period(at: float, query: pb.ListTasksRequest) -> float:
+    return round(at - (at - query.since) % query.period, 3)

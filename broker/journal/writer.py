@@ -3,7 +3,8 @@
 Events are committed in groups, on a thread. Whatever must not be said before an event is safe waits on its ticket;
 the rest goes with the next group. Nothing waits for the texts of transcripts, so they follow their events in larger
 groups. If a commit fails, the file is removed, or the disk is full from the start, the broker plays on without a
-journal, and leaves a mark so that the next run does not trust the episodes that were open.
+journal, and records the gap so that the next run does not trust the episodes that were open. `damage.py` says what
+becomes of a damaged file.
 """
 
 import asyncio
@@ -19,13 +20,14 @@ from pathlib import Path
 import psutil
 
 from broker.episodes import BrokerError, Texts
-from broker.journal.gap import last_gap, mark_gap, prepare_for_gap
-from broker.journal.store import END, OTHER, SEED, NoRoom, Store
+from broker.journal.damage import check_in_background, note_damage, take_over
+from broker.journal.file import Damaged, NoRoom
+from broker.journal.gap import last_gap, prepare_for_gap, record_gap
+from broker.journal.store import END, SEED, Store, boundary_of
 from broker.wire import broker_pb2 as pb
 
 LINGER = 0.1
 _PRUNE_INTERVAL = 2.0
-_MARKS: dict[str | None, int] = {"seeded": SEED, "ended": END}
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,7 @@ class Journal:
         """The ticket up to which the texts are in the file too."""
         self._open: dict[str, int] = {}
         """The ticket of each open episode's seed, oldest first."""
+        self._left_open: dict[str, list[pb.Event]] = {}
         self._wake = asyncio.Event()
         self._committed = asyncio.Event()
         self._closing = False
@@ -62,11 +65,14 @@ class Journal:
     def _open_in(self, folder: Path) -> None:
         prepare_for_gap(folder)
         try:
+            found = take_over(folder)
             self._store = Store(folder, writable=True)
             self._reader = Store(folder)
             self.latest = self._store.last_seq()
             self.safe = self.latest
             self._whole = self.latest
+            self._open = {episode: seq for episode, (seq, _) in found.items()}
+            self._left_open = {episode: events for episode, (_, events) in found.items()}
         except NoRoom as error:
             self._stop(error)
 
@@ -76,9 +82,9 @@ class Journal:
         log.error("%s Playing on without a journal: open episodes will not survive a restart.", cause)
 
     def open_episodes(self) -> dict[str, list[pb.Event]]:
-        found = self._reader.open_episodes() if self._reader else {}
-        self._open = {episode: seq for episode, (seq, _) in found.items()}
-        return {episode: events for episode, (_, events) in found.items()}
+        """Those that the last run left open. Call it once: their events are not kept."""
+        found, self._left_open = self._left_open, {}
+        return found
 
     def whole_since(self) -> float:
         """The time since which no event can be missing: a power cut or a failed commit loses the last ones."""
@@ -97,12 +103,12 @@ class Journal:
             return self.latest
         event.at = time.time()
         self.latest += 1
-        mark = _MARKS.get(event.WhichOneof("kind"), OTHER)
-        if mark == SEED:
+        boundary = boundary_of(event)
+        if boundary == SEED:
             self._open[episode] = self.latest
-        elif mark == END:
+        elif boundary == END:
             self._open.pop(episode, None)
-        self._values += (episode, mark, event.SerializeToString())
+        self._values += (episode, boundary, event.SerializeToString())
         if texts:
             self._texts.append((self.latest, texts))
         return self.latest
@@ -120,6 +126,13 @@ class Journal:
             self._committed.clear()
             await self._committed.wait()
 
+    async def flushed_folder(self) -> Path:
+        """For a reader."""
+        if self.folder is None:
+            raise BrokerError("this broker keeps no journal. Start it without --no-journal.")
+        await self.flush()
+        return self.folder
+
     def close(self) -> None:
         """Makes `run` commit what is left and return."""
         self._closing = True
@@ -131,7 +144,12 @@ class Journal:
             return
         loop = asyncio.get_running_loop()
         prune_at = 0.0
-        with closing(self._store), closing(self._reader), ThreadPoolExecutor(1, "journal") as thread:
+        with (
+            closing(self._store),
+            closing(self._reader),
+            check_in_background(self._store.path.parent),
+            ThreadPoolExecutor(1, "journal") as thread,
+        ):
             while self._writing and not (self._closing and self._whole == self.latest):
                 await self._wake.wait()
                 if not self._closing:
@@ -177,10 +195,12 @@ class Journal:
 
     def _stop(self, error: BrokerError) -> None:
         assert self.folder
+        if isinstance(error, Damaged):
+            note_damage(self.folder, error)
         if self._writing:
             self._writing = False
             self.do_without(str(error))
-            if not mark_gap(self.folder):
+            if not record_gap(self.folder):
                 log.error("no disk can record that the journal is incomplete. Remove it before the next start.")
         self._reader = None
         self._values.clear()

@@ -1,7 +1,8 @@
 """One line on why a bundle's rollouts wait, and what to change. Nothing is said unless the change would help.
 
 The first rule that holds wins: episodes cannot start; trouble hides the bundle's real speed; idle episodes hold the
-slots; deploys, tools or scoring take most of the time; episodes queue; the model takes most of the time.
+slots; deploys, tools or scoring take most of the time; episodes queue; the broker was paused; the model takes most of
+the time.
 """
 
 import json
@@ -12,12 +13,18 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from broker.monitor.trouble import TRY_THE_SOURCE, Condition, Facts, IncidentKind, blockage, troubles_of
-from broker.monitor.wording import duration, excerpt, percent
-from broker.settings import BundleTable
+from broker.core.incidents import LATELY, IncidentKind
+from broker.episodes import Health
+from broker.monitor.trouble import TRY_THE_SOURCE, Condition, Facts, blockage, troubles_of
+from broker.monitor.wording import ago, duration, excerpt, percent
+from broker.pool.sizing import Bound
+from broker.pool.state import SlotState
+from broker.settings.options import BundleTable
 
 NOTICEABLE = 0.5
 """Seconds of an episode below which nothing is called slow."""
+_NOTICEABLE_AFTERWARDS = 2.0
+"""The same, once the bundle has no episode left."""
 # The share of an episode's time from which a phase is named, and of a bundle's slots from which idle episodes are.
 _SLOW_SHARE = 0.5
 _QUEUE_SHARE = 0.2
@@ -29,12 +36,20 @@ _TIMES_THE_USUAL_TURN = 5
 _PATIENCE_WITH_A_PACE = 10.0
 _PATIENCE_WITHOUT = 60.0
 _BARE_TOML_KEY = re.compile(r"[A-Za-z0-9_-]+")
+_IN_PLAY = (SlotState.STARTING, SlotState.ACTIVE, SlotState.SCORING)
 _SLOW_MODEL = "Slow model"
 _MORE_CPU = "Add cores, or run workers on other hosts."
 _SLOW = {
     "deploy": ("Slow deploys", "Deploy ahead of each step with `episode-broker warm`, or make the start-up lighter."),
     "tools": ("Slow tools", "`episode-broker episodes ID` times each call. Add workers if each keeps a core busy."),
     "scoring": ("Slow scoring", "Speed up the verifier, or add workers if each keeps a core busy."),
+}
+_HOST_LACKS = {
+    Bound.CAUTION: ("A small first wave", "Slots grow as episodes end and show what they take. --capacity skips that."),
+    Bound.MEMORY: ("Short of memory", "Add memory or hosts. If more episodes would fit, say how many with --capacity."),
+    Bound.CPU: ("Short of CPU", _MORE_CPU),
+    Bound.WORKERS: ("Too few workers", "Each keeps a core busy. Raise --workers, or add cores."),
+    Bound.DESCRIPTORS: ("Too few file descriptors", "Raise the workers' hard limit (`ulimit -Hn`), or --workers."),
 }
 
 
@@ -43,6 +58,7 @@ class Limit(Enum):
 
     CAPACITY = auto()
     WORKER_SLOTS = auto()
+    HOST = auto()
     TOTAL_CAPACITY = auto()
     JOB_CAP = auto()
     SOURCE = auto()
@@ -59,7 +75,7 @@ class Supply(Enum):
     RAY_CLUSTER = auto()
 
 
-class Holdup(NamedTuple):
+class QueueCause(NamedTuple):
     """A limit, as it was when it held a queue back."""
 
     limit: Limit
@@ -70,6 +86,8 @@ class Holdup(NamedTuple):
     offered: int = 0
     """Slots, by all the workers."""
     was_short_of_cpu: bool = False
+    bound: Bound | None = None
+    """What the host lacked."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +101,7 @@ class Evidence:
     """Mean seconds by phase of the episodes that have just ended, if any have."""
     open: Mapping[str, float] = field(default_factory=dict)
     """The same of open episodes so far, so that advice need not wait for one to end."""
-    holdup: Holdup | None = None
+    queue_cause: QueueCause | None = None
     """What has mostly held the queue back of late, and has not been raised since."""
     is_held_up: bool = False
     """A limit holds the queue back now. Episodes also wait for their callers, or for a failing task."""
@@ -112,10 +130,14 @@ def advise(facts: Facts, evidence: Evidence) -> str:
     if blocked := next(blockage(facts), None):
         return blocked.text
     conditions = {trouble.condition for trouble in troubles_of(facts)}
-    if Condition.FAILING in conditions or facts.workers_that_are("silent"):
+    if Condition.FAILING in conditions or facts.workers_that_are(Health.SILENT):
         return ""
-    times = _Times(evidence)
-    line = _idle(facts, evidence) or _slow_phase(facts, evidence, times) or _queue(facts, evidence, times)
+    usage = facts.bundle.usage
+    has_episodes = usage.queued or usage.lent or any(usage.slots.get(state) for state in _IN_PLAY)
+    times = _Times(evidence, NOTICEABLE if has_episodes else _NOTICEABLE_AFTERWARDS)
+    pause = _pause(facts)
+    slow_phase = "" if pause else _slow_phase(facts, evidence, times)
+    line = _idle(facts, evidence) or slow_phase or _queue(facts, evidence, times) or pause
     return line or ("" if Condition.TROUBLED in conditions else _slow_model(times))
 
 
@@ -138,7 +160,8 @@ def condition_of_advice(line: str) -> Condition:
 class _Times:
     """An episode's seconds by phase. An open one's can only grow, so they count where they exceed the ended ones'."""
 
-    def __init__(self, evidence: Evidence) -> None:
+    def __init__(self, evidence: Evidence, noticeable: float) -> None:
+        self._noticeable = noticeable
         phases = ("queue", *_SLOW, "model")
         self.seconds = {phase: max(evidence.ended.get(phase, 0), evidence.open.get(phase, 0)) for phase in phases}
         self.whole = sum(self.seconds.values())
@@ -146,7 +169,7 @@ class _Times:
         self.at_work = self.in_slot - self.seconds["model"]
 
     def takes(self, phase: str, seconds: float) -> bool:
-        return self.seconds[phase] >= max(NOTICEABLE, seconds)
+        return self.seconds[phase] >= max(self._noticeable, seconds)
 
     def cost(self, phase: str) -> str:
         return f"{duration(self.seconds[phase])} an episode, {percent(self.seconds[phase], self.whole)} of its time"
@@ -164,6 +187,17 @@ def _idle(facts: Facts, evidence: Evidence) -> str:
         f"If their rollouts are gone, use `episode-broker cancel`, or lower "
         f"{_setting('idle_timeout', facts, evidence)} (now {evidence.table.idle_timeout:g} s)."
     )
+
+
+def _pause(facts: Facts) -> str:
+    """It counts in the time of whichever phase each episode was in."""
+    for each in facts.status.incidents:
+        if each.kind == IncidentKind.PAUSED and each.latest_ago < LATELY:
+            return (
+                f"The broker was paused, {ago(each.latest_ago)}. {excerpt(each.detail)} "
+                "See whether it was stopped, or its host was swapping."
+            )
+    return ""
 
 
 def _slow_phase(facts: Facts, evidence: Evidence, times: _Times) -> str:
@@ -184,8 +218,8 @@ def _slow_model(times: _Times) -> str:
 
 def _queue(facts: Facts, evidence: Evidence, times: _Times) -> str:
     usage = facts.bundle.usage
-    holdup = evidence.holdup
-    if holdup is None or (holdup.limit is Limit.NO_WORKER and evidence.table.workers):
+    cause = evidence.queue_cause
+    if cause is None or (cause.limit is Limit.NO_WORKER and evidence.table.workers):
         return ""  # a worker is kept running, and had only to start
     if evidence.is_held_up and usage.oldest_wait >= NOTICEABLE:
         effect = f"{usage.queued} queued, the oldest for {duration(usage.oldest_wait)}"
@@ -193,11 +227,11 @@ def _queue(facts: Facts, evidence: Evidence, times: _Times) -> str:
         effect = f"the queue took {times.cost('queue')}"
     else:
         return ""
-    needs_cpu = holdup.limit is not Limit.SOURCE and times.at_work > _WORK_SHARE * times.in_slot
-    if holdup.was_short_of_cpu and needs_cpu:
+    needs_cpu = cause.limit is not Limit.SOURCE and times.at_work > _WORK_SHARE * times.in_slot
+    if cause.was_short_of_cpu and needs_cpu:
         return f"Short of CPU: {effect}. The workers' host has no core to spare for more slots. {_MORE_CPU}"
-    cause, fix = _remedy(holdup, facts, evidence)
-    line = f"{cause}: {effect}. {fix}"
+    heading, fix = _remedy(cause, facts, evidence)
+    line = f"{heading}: {effect}. {fix}"
     for phase, (name, _) in _SLOW.items():
         if times.takes(phase, _SLOW_SHARE * times.in_slot):
             verb = "takes" if phase == "scoring" else "take"
@@ -205,20 +239,23 @@ def _queue(facts: Facts, evidence: Evidence, times: _Times) -> str:
     return line
 
 
-def _remedy(holdup: Holdup, facts: Facts, evidence: Evidence) -> tuple[str, str]:
-    size = f"(now {holdup.size:.0f})"
-    match holdup.limit:
+def _remedy(cause: QueueCause, facts: Facts, evidence: Evidence) -> tuple[str, str]:
+    size = f"(now {cause.size:.0f})"
+    match cause.limit:
         case Limit.CAPACITY:
             fix = f"Raise {_setting('capacity', facts, evidence)} {size}."
-            if holdup.supply in (Supply.HAND_STARTED, Supply.MAX_WORKERS) and holdup.offered <= holdup.size:
-                fix += f" The workers offer no more either. {_more_slots(holdup.supply, facts, evidence)}"
+            if cause.supply in (Supply.HAND_STARTED, Supply.MAX_WORKERS) and cause.offered <= cause.size:
+                fix += f" The workers offer no more either. {_more_slots(cause.supply, facts, evidence)}"
             return "Too few slots", fix
         case Limit.WORKER_SLOTS:
-            return "Too few slots", f"The workers offer {holdup.offered}. {_more_slots(holdup.supply, facts, evidence)}"
+            return "Too few slots", f"The workers offer {cause.offered}. {_more_slots(cause.supply, facts, evidence)}"
+        case Limit.HOST:
+            assert cause.bound
+            return _HOST_LACKS[cause.bound]
         case Limit.TOTAL_CAPACITY:
             return "Too few slots across bundles", f"Raise --total-capacity {size}."
         case Limit.JOB_CAP:
-            fix = f'Raise the cap of job "{excerpt(holdup.job)}" {size} in the config\'s [jobs] table.'
+            fix = f'Raise the cap of job "{excerpt(cause.job)}" {size} in the config\'s [jobs] table.'
             return "Too few slots for a job", fix
         case Limit.SOURCE:
             return "Too few slots at the source", "It says that it is full: raise the server's own limit on sessions."

@@ -7,8 +7,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import orjson
+
 from broker.console.text import printable
-from broker.monitor.journal_rows import local_time
+from broker.episodes import TEST_OUTPUT, Task
+from broker.monitor.wording import local_time
 from broker.wire import broker_pb2 as pb
 
 _NOT_KEPT = "(not kept)"
@@ -44,7 +47,7 @@ def conversation_of(episode: pb.ListEpisodesResponse) -> Conversation:
 def _facts(first: pb.Event) -> dict[str, str]:
     seeded = first.seeded
     task = seeded.seed.task
-    place = f"{task.split}[{task.index}]" if task.split else ""
+    place = Task(task.split, task.index).place
     return {
         "task": f"{task.task_id}, {place}" if task.task_id and place else task.task_id or place,
         "bundle": f"{seeded.seed.bundle}, version {seeded.version}" if seeded.version else seeded.seed.bundle,
@@ -75,15 +78,17 @@ def _said(event: pb.Event) -> Iterator[tuple[str, str]]:
             yield "model", f"{call.tool}({call.arguments.decode(errors='replace')})"
         case "answered":
             yield "error" if event.answered.is_error else "tool", texts.output or (_EMPTY if is_kept else _NOT_KEPT)
-        case "assumed_resend":
-            what = "a resend" if event.assumed_resend else "a second call"
-            yield "broker", f"A repeated call was taken for {what}, without proof."
+        case "assumed_resend" if event.assumed_resend:
+            yield "broker", "A repeated call was taken for a resend, without proof."
+        case "rebuilding":
+            yield "broker", "The calls above do not count. Those below are taken from the verify's transcript."
         case "requeued":
             yield "broker", f"Back in the queue: {event.requeued.reason}"
         case "scoring":
             yield "model", texts.reply or ("(no last reply)" if is_kept else "(its last reply is not kept)")
         case "ended" if event.ended.HasField("failure"):
-            yield "masked", f"{event.ended.failure.kind}: {event.ended.failure.reason}"
+            failure = event.ended.failure
+            yield "masked", "\n".join([f"{failure.kind}: {failure.reason}", *_added_to(event.ended)])
         case "ended":
             yield "scored", "\n".join(_scoring(event.ended))
 
@@ -92,8 +97,16 @@ def _scoring(verdict: pb.Verdict) -> Iterator[str]:
     yield f"reward {verdict.reward:g}"
     yield from _figures("of which", verdict.components)
     yield from _figures("score", verdict.scores)
-    if verdict.extra:
-        yield f"the source adds {verdict.extra.decode(errors='replace')}"
+    yield from _added_to(verdict)
+
+
+def _added_to(verdict: pb.Verdict) -> Iterator[str]:
+    """The tests' output is shown as the lines that it is."""
+    added = orjson.loads(verdict.extra or b"{}")
+    if isinstance(added.get(TEST_OUTPUT), str):
+        yield f"the tests ended with:\n{added.pop(TEST_OUTPUT) or _EMPTY}"
+    if added and not verdict.HasField("failure"):
+        yield f"the source adds {orjson.dumps(added).decode()}"
 
 
 def _figures(kind: str, figures: Mapping[str, float]) -> Iterator[str]:

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Any
 
-from broker.episodes import ALWAYS_MASKED, SAME_REWARD
-from broker.monitor.wording import excerpt, percent
+from broker.console.text import counted
+from broker.episodes import ALWAYS_MASKED, SAME_REWARD, Task
+from broker.monitor.wording import excerpt, local_time, percent
 from broker.wire import broker_pb2 as pb
 
 Row = dict[str, Any]
@@ -14,10 +14,6 @@ Cells = dict[str, str]
 
 _NOTHING = "-"
 _FINDINGS = {ALWAYS_MASKED: "always masked", SAME_REWARD: "always the same reward, which teaches GRPO nothing"}
-
-
-def local_time(at: float) -> str:
-    return datetime.fromtimestamp(at).isoformat(" ", "seconds")
 
 
 def episode_row(episode: pb.ListEpisodesResponse) -> Row:
@@ -42,7 +38,7 @@ def episode_cells(row: Row) -> Cells:
         "seeded": local_time(row["seeded_at"]),
         "bundle": row["bundle"],
         "job": row["job"],
-        "task": row["task_id"] or (f"{row['split']}[{row['index']}]" if row["split"] else _NOTHING),
+        "task": row["task_id"] or Task(row["split"], row["index"]).place or _NOTHING,
         "seconds": f"{row['seconds']:.1f}",
         "verdict": verdict,
     }
@@ -136,7 +132,6 @@ def task_cells(row: Row) -> Cells:
 def tasks_in_short(page: pb.ListTasksResponse, query: pb.ListTasksRequest) -> str:
     if not page.total:
         return "No such episode has ended."
-    noun = "line" if query.by_job or query.period else "task"
-    counted = f"{page.total:,} {noun}{'s' * (page.total != 1)}"
+    total = counted(page.total, "line" if query.by_job or query.period else "task")
     findings = [f"{page.findings[name]:,} {words}" for name, words in _FINDINGS.items() if name in page.findings]
-    return f"{counted}: {'; '.join(findings)}." if findings else f"{counted}."
+    return f"{total}: {'; '.join(findings)}." if findings else f"{total}."

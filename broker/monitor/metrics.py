@@ -11,12 +11,12 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from broker.episodes import Kind
+from broker.episodes import Health, Kind
 from broker.monitor.view import PHASES, STATES, masked_in
 from broker.wire import broker_pb2 as pb
 
 _PREFIX = "episode_broker_"
-_HEALTHS = ("joining", "ready", "silent", "draining")
+_HEALTHS = [health for health in Health if health is not Health.GONE]
 
 Labels = tuple[str, ...]
 Samples = Iterable[tuple[Labels, float]]

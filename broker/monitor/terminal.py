@@ -1,9 +1,9 @@
 """A status laid out for a terminal. Everything is given to rich as `Text`, so nothing in it is read as markup."""
 
-import time
 from collections.abc import Iterator
 
 from rich import table as rich_table
+from rich.cells import cell_len, set_cell_size
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
@@ -81,7 +81,7 @@ def _listed(title: str, notes: list[Note]) -> list[RenderableType]:
 
 
 def _note(note: Note) -> Iterator[RenderableType]:
-    clock = time.strftime("%H:%M:%S  ", time.localtime(note.at)) if note.at else ""
+    clock = f"{note.at}  " if note.at else ""
     style = _STYLES[note.condition] if note.condition not in (None, Condition.HEALTHY) else ""
     yield Text.assemble((clock, "dim"), (note.text, style))
     if note.reason:
@@ -98,6 +98,14 @@ def _cell(text: str) -> Text:
     return Text(text, _STYLES[text] if isinstance(text, Condition) else "")
 
 
+def _fitted(name: str, width: int) -> str:
+    """Its middle gives way, since names mostly differ at their ends."""
+    if cell_len(name) <= width:
+        return name
+    start = width // 3
+    return f"{set_cell_size(name, start)}…{set_cell_size(name[::-1], width - start - 1)[::-1]}"
+
+
 def _table(table: Table, width: int) -> Group:
     """Long names give way, since a figure that is cut short is a wrong figure."""
     widths = [max(Text(cell).cell_len for cell in column) for column in zip(table.columns, *table.rows, strict=True)]
@@ -111,5 +119,5 @@ def _table(table: Table, width: int) -> Group:
     for index, column in enumerate(table.columns):
         drawn.add_column(column, justify="left" if index < table.names else "right", width=widths[index], no_wrap=True)
     for row in table.rows:
-        drawn.add_row(*map(_cell, row))
+        drawn.add_row(*map(_cell, map(_fitted, row, widths)))
     return Group(Text(table.title, "bold"), drawn)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import NamedTuple
 
-from broker.episodes import Kind
-from broker.monitor.wording import age, ago, counted, duration, excerpt, percent
+from broker.console.text import counted
+from broker.core.incidents import LATELY, IncidentKind
+from broker.episodes import Health, Kind
+from broker.monitor.wording import age, ago, duration, excerpt, percent
 from broker.wire import broker_pb2 as pb
 
-LATELY = 300.0
-"""Seconds for which what has happened still counts."""
 TRY_THE_SOURCE = "Try the source with `episode-broker check`."
 _FAILING_SHARE = 0.5
 _TOLERATED_SHARE = 0.01
@@ -34,15 +34,6 @@ class Condition(StrEnum):
         return list(Condition).index(self)
 
 
-class IncidentKind(StrEnum):
-    STARTED = auto()
-    RELOADED = auto()
-    RELOAD_REFUSED = auto()
-    WORKER_SILENT = auto()
-    WORKER_LOST = auto()
-    REPLAYED = auto()
-
-
 class Trouble(NamedTuple):
     condition: Condition
     text: str
@@ -61,7 +52,7 @@ class Facts:
     workers: list[pb.WorkerStatus] = field(default_factory=list)
     incidents: list[pb.Incident] = field(default_factory=list)
 
-    def workers_that_are(self, health: str) -> list[pb.WorkerStatus]:
+    def workers_that_are(self, health: Health) -> list[pb.WorkerStatus]:
         return [worker for worker in self.workers if worker.health == health]
 
     def lately(self, *kinds: IncidentKind) -> list[pb.Incident]:
@@ -171,9 +162,9 @@ def blockage(facts: Facts) -> Iterator[Trouble]:
         return
     if bundle.failing:
         yield Trouble(Condition.FAILING, f"Episodes cannot start. {TRY_THE_SOURCE}", bundle.failing)
-    elif facts.workers_that_are("ready") or facts.workers_that_are("silent"):
+    elif facts.workers_that_are(Health.READY) or facts.workers_that_are(Health.SILENT):
         return
-    elif facts.workers_that_are("joining"):
+    elif facts.workers_that_are(Health.JOINING):
         condition = Condition.SLOW if bundle.usage.queued else Condition.IDLE
         yield Trouble(condition, "No worker is ready yet: one is starting.")
     elif bundle.usage.queued:
@@ -195,7 +186,7 @@ def _failing_tasks(bundle: pb.BundleStatus) -> Iterator[Trouble]:
 
 
 def _silence(facts: Facts) -> Iterator[Trouble]:
-    silent = facts.workers_that_are("silent")
+    silent = facts.workers_that_are(Health.SILENT)
     if not silent:
         return
     worker = max(silent, key=lambda each: each.silent_for)
@@ -206,7 +197,7 @@ def _silence(facts: Facts) -> Iterator[Trouble]:
     )
     if len(silent) > 1:
         text += f" In all, {len(silent)} workers are silent."
-    yield Trouble(Condition.TROUBLED if facts.workers_that_are("ready") else Condition.FAILING, text)
+    yield Trouble(Condition.TROUBLED if facts.workers_that_are(Health.READY) else Condition.FAILING, text)
 
 
 def _losses(facts: Facts) -> Iterator[Trouble]:

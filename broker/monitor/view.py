@@ -4,15 +4,16 @@ Every name and reason in a view is printable and of bounded length. None of it i
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from broker.console.text import printable
-from broker.episodes import MAX_REASON_LENGTH
+from broker.console.text import counted, printable
+from broker.core.incidents import IncidentKind
+from broker.core.results import OTHER_KINDS
+from broker.episodes import MAX_REASON_LENGTH, MIB, Health
 from broker.monitor.advice import advice_on_speed, condition_of, condition_of_advice
 from broker.monitor.trouble import (
     Condition,
     Facts,
-    IncidentKind,
     Trouble,
     by_bundle,
     latest_rate,
@@ -20,15 +21,20 @@ from broker.monitor.trouble import (
     stray_trouble,
     troubles_of,
 )
-from broker.monitor.wording import ago, counted, duration, excerpt, percent
+from broker.monitor.wording import ago, clock, duration, excerpt, percent
+from broker.play.phases import Phase
+from broker.pool.sizing import Bound
+from broker.pool.state import SlotState
 from broker.wire import broker_pb2 as pb
 
-STATES = ("starting", "warm", "active", "scoring", "closing")
-PHASES = ("queue", "deploy", "tools", "scoring", "model")
+STATES = tuple(map(str, SlotState))
+PHASES = tuple(phase.name.lower() for phase in Phase)
 _MASKS_LISTED = 10
 _INCIDENTS_LISTED = 15
 _ALL_JOBS = "(all)"
 _NO_BUNDLE = "(no bundle)"
+_BY_MEMORY = (Bound.CAUTION, Bound.MEMORY)
+_SIZED_BY = {"capacity": "--capacity", "slots": "the workers' slots", "cpu": "CPU", "workers": "the workers' own CPU"}
 _NOTHING = "-"
 
 
@@ -50,8 +56,10 @@ class Note:
     whole_reason: str = ""
     """With its line breaks. Empty if `reason` is all of it."""
     episode: str = ""
-    at: float = 0.0
-    """The Unix time of an incident."""
+    at: str = ""
+    """The time of an incident."""
+    episodes: dict[str, str] = field(default_factory=dict)
+    """For masks: the filters that find them all."""
 
 
 @dataclass(frozen=True)
@@ -106,23 +114,29 @@ def overview_of(status: pb.StatusResponse) -> Overview:
 def detail_of(facts: Facts) -> Detail:
     bundle = facts.bundle
     total = bundle.usage
-    jobs = [(excerpt(job.name), job.usage) for job in bundle.jobs]
+    jobs = [(job.name, job.usage) for job in bundle.jobs]
     # Warm slots belong to no job, so even a single job's row may not tell all.
     alone = len(jobs) == 1 and dict(bundle.jobs[0].usage.slots) == dict(total.slots)
     rows = jobs if alone else [*jobs, (_ALL_JOBS, total)]
-    now = Table("Slots and queue", ("job", *STATES, "queued", "oldest wait"), [_now(*row) for row in rows])
+    now = Table("Slots and queue", ("job", "queued", "oldest wait", *STATES), [_now(*row) for row in rows])
     results = Table(
         "Results, and a recent episode's time",
-        ("job", "scored", "reward", "masked", *PHASES),
+        ("job", "reward", "lately", "scored", "masked", *PHASES),
         [_results(*row) for row in rows],
     )
     jobs_have_every_mask = sum(masked_in(usage) for _, usage in jobs) == masked_in(total)
     masks = [(job, each, usage) for job, usage in (jobs if jobs_have_every_mask else rows) for each in usage.masked]
     masks.sort(key=lambda mask: mask[1].latest_ago)
-    unready_first = sorted(facts.workers, key=lambda worker: worker.health == "ready")
+    unready_first = sorted(facts.workers, key=lambda worker: worker.health == Health.READY)
     columns = ("worker", "host", "health", "pid", "slots")
     workers = Table(f"Workers of {excerpt(bundle.name)}", columns, list(map(_worker, unready_first)), names=3)
-    return Detail([now, results], [_mask(*mask) for mask in masks[:_MASKS_LISTED]], workers)
+    notes = [
+        replace(
+            _mask(job, masked, usage), episodes=_filters_for(bundle.name, job if usage is not total else "", masked)
+        )
+        for job, masked, usage in masks[:_MASKS_LISTED]
+    ]
+    return Detail([now, results, *_containers(facts)], notes, workers)
 
 
 def masked_in(usage: pb.Usage) -> int:
@@ -132,7 +146,7 @@ def masked_in(usage: pb.Usage) -> int:
 # Notes
 
 
-def _note(text: str, condition: Condition | None, reason: str, episode: str, at: float = 0.0) -> Note:
+def _note(text: str, condition: Condition | None, reason: str, episode: str, at: str = "") -> Note:
     line = excerpt(" ".join(reason.split()))
     whole = "\n".join(map(printable, reason[:MAX_REASON_LENGTH].split("\n")))
     return Note(text, condition, line, "" if whole == line else whole, excerpt(episode), at)
@@ -144,10 +158,12 @@ def _note_of(trouble: Trouble) -> Note:
 
 def _mask(job: str, masked: pb.Masked, usage: pb.Usage) -> Note:
     share = percent(masked.count, masked_in(usage) + usage.scored)
-    text = f"{job}: {masked.count} {excerpt(masked.kind)} ({share})"
-    if masked.latest_episode:  # else the broker is of an earlier release, which keeps no times
-        text += f", the latest {ago(masked.latest_ago)}"
+    text = f"{excerpt(job)}: {masked.count} {excerpt(masked.kind)} ({share}), the latest {ago(masked.latest_ago)}"
     return _note(text, None, masked.latest_reason, masked.latest_episode)
+
+
+def _filters_for(bundle: str, job: str, masked: pb.Masked) -> dict[str, str]:
+    return {"bundle": bundle, "job": job, "verdict": "masked" if masked.kind == OTHER_KINDS else masked.kind}
 
 
 def _worth_listing(incidents: list[pb.Incident]) -> list[pb.Incident]:
@@ -160,6 +176,7 @@ def _incident(incident: pb.Incident, status_at: float) -> Note:
     workers = counted(incident.count, "worker")
     wordings: dict[str, str] = {
         IncidentKind.STARTED: "The broker restarted" if incident.detail else "The broker started",
+        IncidentKind.PAUSED: "The broker was paused",
         IncidentKind.RELOADED: "Reloaded",
         IncidentKind.RELOAD_REFUSED: "A reload was refused (see the broker's log)",
         IncidentKind.WORKER_SILENT: f"{workers} fell silent",
@@ -173,7 +190,7 @@ def _incident(incident: pb.Incident, status_at: float) -> Note:
     if lasted >= 1:
         text += f" within {duration(lasted)}"
     text += f", {ago(incident.latest_ago)}"
-    return _note(text, None, incident.detail, incident.episode, status_at - incident.latest_ago)
+    return _note(text, None, incident.detail, incident.episode, clock(status_at - incident.latest_ago))
 
 
 # Bundles
@@ -215,12 +232,32 @@ def _summary(facts: Facts) -> str:
         parts.append(f"{facts.status.total_capacity} slots across bundles")
     if bundle.source_full:
         parts.append("the source is full")
+    elif bundle.sized_by:
+        each = f" at {bundle.episode_memory:,} MiB an episode" if bundle.sized_by in _BY_MEMORY else ""
+        parts.append(f"sized by {_SIZED_BY.get(bundle.sized_by, excerpt(bundle.sized_by))}{each}")
     if bundle.version:
         parts.append(f"version {excerpt(bundle.version)}")
     parts += [f"{count} still on {excerpt(name)}" for name, count in sorted(bundle.earlier_versions.items())]
     if bundle.retiring:
         parts.append("retiring")
     return ", ".join(parts)
+
+
+def _containers(facts: Facts) -> list[Table]:
+    """As their workers last saw them."""
+    used = [worker.sandboxes for worker in facts.workers if worker.sandboxes.count]
+    if not used:
+        return []
+    sizes = (
+        sum(each.memory for each in used),
+        max(each.most_memory for each in used),
+        sum(each.disk for each in used),
+        max(each.most_disk for each in used),
+    )
+    counts = (sum(each.count for each in used), sum(each.processes for each in used))
+    row = (*(f"{count:,}" for count in counts), *(f"{size / MIB:,.0f}" for size in sizes))
+    columns = ("open", "processes", "memory", "most of one", "disk", "most of one")
+    return [Table("Containers, and what they use in MiB", columns, [row], names=0)]
 
 
 def _worker(worker: pb.WorkerStatus) -> tuple[str, ...]:
@@ -230,16 +267,16 @@ def _worker(worker: pb.WorkerStatus) -> tuple[str, ...]:
 
 def _now(name: str, usage: pb.Usage) -> tuple[str, ...]:
     wait = duration(usage.oldest_wait) if usage.queued else _NOTHING
-    return name, *(str(usage.slots.get(state, 0)) for state in STATES), str(usage.queued), wait
+    return excerpt(name), str(usage.queued), wait, *(str(usage.slots.get(state, 0)) for state in STATES)
 
 
 def _results(name: str, usage: pb.Usage) -> tuple[str, ...]:
     masked = masked_in(usage)
     timed = any(usage.recent_seconds.values())
     return (
-        name,
+        excerpt(name),
+        *(f"{mean:.4g}" if usage.scored else _NOTHING for mean in (usage.mean_reward, usage.recent_reward)),
         str(usage.scored),
-        f"{usage.mean_reward:.4g}" if usage.scored else _NOTHING,
         percent(masked, masked + usage.scored) if masked + usage.scored else _NOTHING,
         *(duration(usage.recent_seconds.get(phase, 0)) if timed else _NOTHING for phase in PHASES),
     )

@@ -1,5 +1,7 @@
 """Figures and other people's text as `status`, the page and the advice all write them."""
 
+import time
+
 from broker.console.text import printable
 
 _LONGEST_TEXT = 240
@@ -35,8 +37,13 @@ def ago(seconds: float) -> str:
     return f"{age(seconds)} ago"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+def clock(at: float) -> str:
+    """With its zone, since the page may be read in another."""
+    return time.strftime("%H:%M:%S %Z", time.localtime(at))
+
+
+def local_time(at: float) -> str:
+    return f"{time.strftime('%Y-%m-%d', time.localtime(at))} {clock(at)}"
 
 
 def excerpt(text: str) -> str:

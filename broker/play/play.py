@@ -3,7 +3,7 @@
     SEEDING --admitted--> QUEUED --placed--> DEPLOYING --deployed--> RESTING <--> CALLING
                             ^                    |                      |
                             +---- turned_away ---+                      +-------> SCORING --scored--> ENDED
-                            +---- lost or deserted, with replay, from any state that has a slot
+                            +---- lost, deserted or to be rebuilt, with replay, from any state that has a slot
 
 Any state may also go to ENDED with a failure. Each public method is an event: it takes the time, and returns effects.
 
@@ -17,10 +17,13 @@ Any state may also go to ENDED with a failure. Each public method is an event: i
 4. With replay, an episode that loses its deployment goes back to the queue, and the next deployment runs its calls
    again before anything new. An output that differs from the one that the model saw masks the episode.
    An episode that is lost in its first deploy goes back even without replay, since the model has seen nothing of it.
-5. An episode that keeps being lost is masked only once it is shown to be the cause; `suspicion.py` has the rules.
-6. A close that may be the model's doing does not spare it its score: the episode is scored as it stands.
-7. After a broken stream a worker may report a thing twice, or late. Such reports change nothing.
-8. Any other event that its state does not allow raises `Impossible`. Whoever sent it then masks this one episode.
+5. An episode that keeps being lost is masked only once it is shown to be the cause; `crash_blame.py` has the rules.
+6. Only the calls in the verify's transcript are scored. If others have run, the episode is rebuilt from the transcript
+   on a new deployment, or masked; `reconcile.py` has the rules.
+7. A close that may be the model's doing does not spare it its score: the episode is scored as it stands. One that
+   has had no call is not worth a deploy, since no verify may follow. Its verdict keeps its seed for one that does.
+8. After a broken stream a worker may report a thing twice, or late. Such reports change nothing.
+9. Any other event that its state does not allow raises `Impossible`. Whoever sent it then masks this one episode.
 """
 
 import functools
@@ -28,8 +31,9 @@ from collections.abc import Callable, Collection, Mapping
 from enum import StrEnum, auto
 from typing import Concatenate, NamedTuple, ParamSpec, Protocol, Self
 
-from broker.episodes import UNPLAYED, EpisodeFailed, Failure, Kind, Output
+from broker.episodes import EpisodeFailed, Failure, Kind, Output
 from broker.play.calls import CallLog, ConnectedClient, Record
+from broker.play.crash_blame import CrashBlame
 from broker.play.effects import (
     Acquit,
     Attend,
@@ -46,14 +50,15 @@ from broker.play.effects import (
     Write,
 )
 from broker.play.phases import Phase, Stopwatch
-from broker.play.requests import Call, Close, Request, Seed, Verify, reply_after_end
-from broker.play.suspicion import Suspicion
+from broker.play.reconcile import Rebuild, TranscriptNeeded, can_rebuild_from, disagreement, reply_after_end, sign
+from broker.play.requests import Call, Close, Request, Seed, Verify
+from broker.play.texts import TextBudget
 from broker.play.tools import Names, Toolset, check_shown, shown_in, toolset
-from broker.play.transcript import Transcript
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 
 MAX_INBOX = 256
+_UNPLAYED = Failure(Kind.CLOSED, "the episode was closed before its first call.")
 _KEY_REUSED = codec.encode_output(Output("This Idempotency-Key was used for another call.", is_error=True, status=422))
 
 
@@ -137,22 +142,24 @@ def _event(*states: PlayState) -> Callable[[_Transition[Arguments]], Event[Argum
 
 class Play:
     __slots__ = (
+        "_blame",
         "_bundle",
         "_current",
         "_effects",
         "_first",
+        "_follows_transcript",
         "_has_been_deployed",
         "_inbox",
         "_offered",
         "_ran",
-        "_shown",
-        "_suspicion",
+        "_rebuild",
+        "_texts",
         "_tools",
-        "_transcript",
         "_verify",
         "calls",
         "replay",
         "replays",
+        "shown",
         "state",
         "stopwatch",
     )
@@ -160,7 +167,7 @@ class Play:
     def __init__(self, first: Write, bundle: BundleFacts, clients: Mapping[str, ConnectedClient], now: float) -> None:
         seeded = first.entry.seeded
         self.state = SEEDING
-        self.calls = CallLog(clients, now)
+        self.calls = CallLog(clients)
         self.stopwatch = Stopwatch(now)
         self.replay = seeded.replay
         self.replays = 0
@@ -173,15 +180,19 @@ class Play:
         """The request that has been taken and not yet answered."""
         self._verify: Verify | None = None
         """Once one has been taken, the episode is scored even if its caller goes."""
+        self._follows_transcript = seeded.seed.recorded
+        """Its calls come from its verify, and not from requests of their own."""
+        self._rebuild: Rebuild | None = None
+        """From when such a verify is taken, until the last of its calls has run."""
         self._tools = Toolset(b"[]", frozenset())
-        self._shown = shown_in(seeded.seed)
+        self.shown = shown_in(seeded.seed)
         self._offered: Names = self._tools.names
         """In any turn so far."""
         self._ran = 0
         """How many of the calls the present deployment has answered."""
         self._has_been_deployed = False
-        self._suspicion = Suspicion()
-        self._transcript = Transcript(seeded.transcript_room)
+        self._blame = CrashBlame()
+        self._texts = TextBudget(seeded.transcript_room)
 
     @classmethod
     def restored(
@@ -203,12 +214,14 @@ class Play:
                 case "called":
                     play.calls.restore(entry.called, now)
                 case "answered":
-                    play.calls.restore_digest(entry.answered)
-                    play._transcript.restore(entry.answered)
+                    play.calls.restore_answer(entry.answered)
+                    play._texts.restore(entry.answered)
                 case "scoring":
-                    play._transcript.has_reply = True
+                    play._texts.has_reply = True
                 case "assumed_resend":
-                    play.calls.assume(entry.assumed_resend)
+                    play.calls.assumed_resend |= entry.assumed_resend
+                case "rebuilding":
+                    play._forget_calls()
                 case "requeued" if entry.requeued.kind:
                     play.replays += 1
         return play
@@ -234,8 +247,8 @@ class Play:
             self._confirm(request)
             return
         self._inbox.append(_Waiting(request, now, parallel=bool(self._current or self._inbox)))
-        if isinstance(request, Close) and (failure := self._failure_of(request)):
-            self._mask(now, failure, closed=True)
+        if isinstance(request, Close) and (verdict := self._verdict_for(request)):
+            self._end(now, verdict, closed=True)
         elif len(self._inbox) > MAX_INBOX:
             raise EpisodeFailed(Kind.TOO_LARGE, f"over {MAX_INBOX} requests came at once.")
         elif self.state is RESTING:
@@ -272,6 +285,8 @@ class Play:
             if isinstance(each.request, Seed):
                 self._confirm(each.request)
         self._inbox = [each for each in self._inbox if not isinstance(each.request, Seed)]
+        if self._inbox:
+            self._effects.append(Attend())
 
     @_event(QUEUED)
     def placed(self, now: float, worker: str, slot: int) -> None:
@@ -324,9 +339,11 @@ class Play:
         record = self.calls.records[self._ran]
         output = report.output.SerializeToString()
         self._ran += 1
-        if self.calls.answer(record, output, now):
+        if self.calls.answer(record, output, report.output.text):
             self._write_answer(record, report.output)
             self._acquit()
+        if self._rebuild:
+            self._rebuild.check(record, report.output.text)
         if report.tools:
             self._offer(toolset(report.tools))
         if self._current is record.call:
@@ -341,7 +358,7 @@ class Play:
         if verdict.HasField("failure"):
             verdict.components.update(dict.fromkeys(self._bundle.components, 0.0))
         else:
-            self._verify.sign(verdict)
+            sign(verdict, self._verify, self.calls)
         self._end(now, verdict)
 
     @_event(*_PLACED)
@@ -350,12 +367,9 @@ class Play:
         if self._has_been_deployed and not self.replay:
             raise EpisodeFailed(failure.kind, failure.reason)
         attempts = self._bundle.replay_attempts
-        if self._suspicion.lost(at_work=self._is_at_new_work(), crowd=crowd, replays=self.replays, attempts=attempts):
+        if self._blame.lost(at_work=self._is_at_new_work(), crowd=crowd, replays=self.replays, attempts=attempts):
             raise EpisodeFailed(Kind.LOST, f"{failure.reason} It was lost again on each of {self.replays} replays.")
-        self.replays += 1
-        self._effects.append(Write(pb.Event(requeued=codec.encode_failure(failure))))
-        self._effects.append(Requeue(self._suspicion.company))
-        self._enter(now, QUEUED)
+        self._requeue(now, failure)
 
     @_event(RESTING, CALLING, SCORING)
     def reconnected(self, now: float) -> None:
@@ -369,7 +383,11 @@ class Play:
         """Gives a free deployment its next command: a call to catch up on, or what the inbox asks."""
         records = self.calls.records
         while self._inbox and self._ran == len(records) and not self._verify:
-            self._take(self._inbox.pop(0))
+            self._take(now, self._inbox.pop(0))
+        if self.state is QUEUED:  # to be rebuilt
+            return
+        if self._rebuild and self._ran == len(records):
+            self._follow(now, self._rebuild)
         if self._ran < len(records) or self._verify:
             self._enter(now, CALLING if self._ran < len(records) else SCORING)
             self._effects.append(Work(*self._command()))
@@ -388,33 +406,60 @@ class Play:
         score = pb.Verify(reply=self._verify.reply, request=self._verify.whole)
         return pb.Command(score=score), len(self._verify.reply) + len(self._verify.whole)
 
-    def _take(self, waiting: _Waiting) -> None:
+    def _take(self, now: float, waiting: _Waiting) -> None:
         request = waiting.request
         self._current = request
         if isinstance(request, Call):
             self._take_call(request, waiting.since, waiting.parallel)
         elif isinstance(request, Verify):
-            self._take_verify(request)
+            try:
+                self._take_verify(now, request)
+            except TranscriptNeeded:
+                self._reply(pb.Reply(refusal=pb.REFUSAL_NEEDS_TRANSCRIPT))
         elif not isinstance(request, Close):
             self._reply(pb.Reply(tools=self._tools.json), len(self._tools.json))
-        elif self._bundle.wants_whole or self.calls.needs_transcript:  # so only the verify can end it
+        elif self._bundle.wants_whole or self._follows_transcript:  # so only the verify can end it
             self._reply(pb.Reply(done=codec.SIGNAL))
         else:
-            self._take_verify(Verify.for_close(request))
+            self.calls.check_complete(None)
+            self._begin_scoring(Verify.for_close(request))
 
-    def _take_verify(self, verify: Verify) -> None:
-        self.calls.check_before_scoring(verify)
+    def _take_verify(self, now: float, verify: Verify) -> None:
         self._check_shown(verify.shown)
+        if not self._follows_transcript:
+            self.calls.check_complete(verify.seen)
+            failure = disagreement(self.calls, verify)
+            if failure is None:
+                self._begin_scoring(verify)
+                return
+            if not (self.replay and can_rebuild_from(verify)):
+                raise EpisodeFailed(failure.kind, failure.reason)
+            self._requeue(now, failure)
+            self._effects.append(Write(pb.Event(rebuilding=codec.SIGNAL), binding=True))
+            self._forget_calls()
+        self._rebuild = Rebuild(verify, self.calls.records, close_ends=not self._bundle.wants_whole)
         self._verify = verify
-        self._effects.append(Write(pb.Event(scoring=codec.SIGNAL), texts=self._transcript.add_reply(verify.reply)))
+
+    def _follow(self, now: float, rebuild: Rebuild) -> None:
+        assert self._verify
+        if call := rebuild.call_after(self._ran):
+            self._write_call(self.calls.add(call, now))
+        else:
+            self._rebuild = None
+            self._verify.reply = rebuild.reply
+            self._begin_scoring(self._verify)
+
+    def _begin_scoring(self, verify: Verify) -> None:
+        self._verify = verify
+        self._effects.append(Write(pb.Event(scoring=codec.SIGNAL), texts=self._texts.add_reply(verify.reply)))
 
     def _take_call(self, call: Call, asked_at: float, parallel: bool) -> None:
-        assumed = self.calls.assumed
-        original = self.calls.original_of(call, parallel=parallel)
-        if self.calls.assumed != assumed:
-            self._effects.append(Write(pb.Event(assumed_resend=self.calls.assumed[-1]), binding=True))
+        had_assumed = self.calls.assumed_resend
+        original = self.calls.original_of(call, asked_at, parallel=parallel)
+        if self.calls.assumed_resend and not had_assumed:
+            self._effects.append(Write(pb.Event(assumed_resend=True), binding=True))
         if original is None:
-            self._write_call(self.calls.add(call, asked_at, parallel=parallel))
+            self._write_call(self.calls.add(call, asked_at))
         elif not original.has_content_of(call):
             self._reply(pb.Reply(output=_KEY_REUSED))
         elif original.output is None:
@@ -425,10 +470,20 @@ class Play:
             output = pb.Output.FromString(original.output)
             self._reply(pb.Reply(step=original.number, output=output), len(original.output))
 
+    def _requeue(self, now: float, cause: Failure) -> None:
+        self.replays += 1
+        self._effects.append(Write(pb.Event(requeued=codec.encode_failure(cause))))
+        self._effects.append(Requeue(self._blame.company))
+        self._enter(now, QUEUED)
+
+    def _forget_calls(self) -> None:
+        self.calls = self.calls.emptied()
+        self._follows_transcript = True
+
     def _offer(self, tools: Toolset) -> None:
         self._tools = tools
         self._offered = self._offered | tools.names if self._offered else tools.names
-        self._check_shown(self._shown)
+        self._check_shown(self.shown)
 
     def _check_shown(self, shown: Names | None) -> None:
         if not self._bundle.any_tool:
@@ -440,24 +495,28 @@ class Play:
         return self.state is SCORING or not self._has_been_deployed
 
     def _acquit(self) -> None:
-        if self._suspicion.got_further():
+        if self._blame.got_further():
             self._effects.append(Acquit())
 
     # Ending
 
-    def _failure_of(self, close: Close) -> Failure | None:
-        """Why the close ends the episode at once and unscored, or None if it waits its turn and has it scored."""
+    def _verdict_for(self, close: Close) -> pb.Verdict | None:
+        """The mask with which the close ends the episode at once, or None if it waits its turn and has it scored."""
         has_lost_its_caller = self.state is CALLING and self._is_at_new_work() and not self._current
-        if not close.by_model or has_lost_its_caller or self.calls.has_missed:
-            return close.failure
-        return None if self._has_played() else UNPLAYED
+        if close.seed is None or has_lost_its_caller or self.calls.has_missed:
+            return codec.masked(close.failure, self._bundle.components)
+        if self._has_played() or any(isinstance(each.request, Verify) for each in self._inbox):
+            return None
+        verdict = codec.masked(_UNPLAYED, self._bundle.components)
+        verdict.unplayed.CopyFrom(close.seed)
+        return verdict
 
     def _has_played(self) -> bool:
         may_have_played = self.state is DEPLOYING and self._has_been_deployed  # in the broker's last run
         return bool(self.calls.records or self._verify or may_have_played)
 
-    def _mask(self, now: float, failure: Failure, *, closed: bool = False) -> None:
-        self._end(now, codec.masked(failure, self._bundle.components), closed=closed)
+    def _mask(self, now: float, failure: Failure) -> None:
+        self._end(now, codec.masked(failure, self._bundle.components))
 
     def _end(self, now: float, verdict: pb.Verdict, *, closed: bool = False) -> None:
         verdict.version = self._bundle.version_name
@@ -491,8 +550,9 @@ class Play:
         answered = entry.answered
         answered.step = record.number
         answered.digest = record.digest
+        answered.text_hash = record.text_hash
         answered.is_error = output.is_error
-        texts = self._transcript.add_output(answered, output.text)
+        texts = self._texts.add_output(answered, output.text)
         self._effects.append(Write(entry, binding=self.replay, texts=texts))
 
     def _confirm(self, seed: Request) -> None:

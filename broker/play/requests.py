@@ -1,4 +1,4 @@
-"""What a client can ask of an episode, and what it is told once the episode has ended.
+"""What a client can ask of an episode.
 
 A request copies what it needs out of its frame, which would pin a whole batch in memory.
 """
@@ -6,15 +6,10 @@ A request copies what it needs out of its frame, which would pin a whole batch i
 from dataclasses import dataclass
 from typing import Self
 
-from broker.episodes import Failure, Kind, Output, hash_of_reply
+from broker.episodes import Failure, Receipt, WrittenCall
 from broker.play.tools import Names, shown_in
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
-
-_ENDED = codec.encode_output(Output("The episode has ended.", is_error=True, done=True))
-_SCORED_OTHERWISE = Failure(
-    Kind.STALE_COOKIE, "the episode was scored after other calls than this cookie shows, as when a trainer is restored."
-)
 
 
 @dataclass(eq=False, slots=True)
@@ -46,32 +41,30 @@ class Call(Request):
 
 @dataclass(eq=False, slots=True)
 class Verify(Request):
-    reply: str
-    whole: bytes
+    reply: str = ""
+    whole: bytes = b""
     """The verify request as JSON, for a source that takes whole rows."""
-    shown: Names | None
-    seen: int | None
-    calls: int | None
-    """How many tool calls its transcript holds, or None without a transcript."""
-
-    def sign(self, verdict: pb.Verdict) -> None:
-        """Notes what the reward is for, so that a later verify of something else does not get it."""
-        if self.seen is not None:
-            verdict.seen = self.seen
-        if self.calls is not None:
-            verdict.reply_hash = hash_of_reply(self.reply)
+    shown: Names | None = None
+    seen: int | None = None
+    calls_hash: int | None = None
+    """Of the calls in its transcript, or None without a transcript."""
+    transcript: list[WrittenCall] | None = None
+    """Those calls, if it has brought them."""
+    receipt: Receipt | None = None
+    """Set if the model has posted a verify of its own."""
+    is_for_close: bool = False
 
     @classmethod
     def for_close(cls, close: "Close") -> Self:
         """Scores the episode as it stands, for whichever verify comes later."""
-        return cls(close.client, close.id, close.resends, reply="", whole=b"", shown=None, seen=None, calls=None)
+        return cls(close.client, close.id, close.resends, is_for_close=True)
 
 
 @dataclass(eq=False, slots=True)
 class Close(Request):
     failure: Failure
-    by_model: bool = False
-    """It may be the model's doing, so it must not spare the episode its score."""
+    seed: pb.Seed | None = None
+    """The episode's, if the close may be the model's doing. It must then not spare the rollout its score."""
 
 
 def read_call(client: str, request_id: int, call: pb.Call) -> Call:
@@ -80,6 +73,9 @@ def read_call(client: str, request_id: int, call: pb.Call) -> Call:
 
 
 def read_verify(client: str, request_id: int, verify: pb.Verify, *, whole: bool) -> Verify:
+    receipt = Receipt(verify.receipt.episode, verify.receipt.is_verdict) if verify.HasField("receipt") else None
+    if receipt and receipt.is_verdict:  # the episode was scored then, so this only asks how it ended
+        return Verify(client, request_id, resends=False, receipt=receipt)
     return Verify(
         client,
         request_id,
@@ -88,20 +84,7 @@ def read_verify(client: str, request_id: int, verify: pb.Verify, *, whole: bool)
         whole=verify.request if whole else b"",
         shown=shown_in(verify),
         seen=verify.seen if verify.HasField("seen") else None,
-        calls=verify.calls if verify.HasField("calls") else None,
+        calls_hash=verify.calls_hash if verify.HasField("calls_hash") else None,
+        transcript=codec.decode_transcript(verify.transcript) if verify.HasField("transcript") else None,
+        receipt=receipt,
     )
-
-
-def reply_after_end(request: Request, verdict: pb.Verdict) -> pb.Reply:
-    """A reward goes only to a cookie that shows the calls which earned it."""
-    if isinstance(request, Seed | Close):  # a seed is never refused: its verify will say what happened
-        return pb.Reply(id=request.id, done=codec.SIGNAL)
-    if isinstance(request, Verify):
-        if verdict.HasField("seen") and request.seen not in (None, verdict.seen):
-            verdict = codec.masked(_SCORED_OTHERWISE, verdict.components)
-        return pb.Reply(id=request.id, verdict=verdict)
-    if verdict.HasField("failure"):
-        return pb.Reply(id=request.id, failure=verdict.failure)
-    # The number moves the cookie past the verdict, which knows nothing of this call.
-    step = verdict.seen + 1 if verdict.HasField("seen") else 0
-    return pb.Reply(id=request.id, step=step, output=_ENDED)

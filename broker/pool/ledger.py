@@ -4,12 +4,42 @@ import itertools
 from collections import deque
 from collections.abc import Mapping
 
-from broker.episodes import Failure, Task
-from broker.pool.attempts import Attempts
+from broker.episodes import Attempt, Failure, Task
 from broker.pool.effects import Activate, Admit, Grant, Mask, PoolEffect, TearDown, TurnAway
-from broker.pool.queue import Job, Lane, Share
+from broker.pool.queue import Account, Job, Share
 from broker.pool.state import Bundle, PooledEpisode, PooledWorker, Slot, SlotState
 from broker.pool.warmth import Warmth
+
+_Rollout = tuple[str, str, int]
+"""A job, a group and a sibling."""
+
+
+class Attempts:
+    """The open tries at each rollout, for trainers that retry a group without ending its episodes.
+
+    No try is refused for its number, since a trainer that is restored from a checkpoint counts again from there.
+    """
+
+    def __init__(self) -> None:
+        self._open: dict[_Rollout, dict[PooledEpisode, int]] = {}
+        """A resent seed opens a second episode of the same attempt, so a rollout may have several."""
+
+    def add(self, episode: PooledEpisode, attempt: Attempt) -> list[PooledEpisode]:
+        """Returns the open episodes of earlier attempts, oldest first."""
+        numbers = self._open.setdefault(_rollout(episode.job, attempt), {})
+        numbers[episode] = attempt.number
+        return [other for other, number in numbers.items() if number < attempt.number]
+
+    def discard(self, episode: PooledEpisode, attempt: Attempt) -> None:
+        rollout = _rollout(episode.job, attempt)
+        numbers = self._open[rollout]
+        del numbers[episode]
+        if not numbers:
+            del self._open[rollout]
+
+
+def _rollout(job: str, attempt: Attempt) -> _Rollout:
+    return job, attempt.group, attempt.sibling
 
 
 class Ledger:
@@ -31,14 +61,14 @@ class Ledger:
         return self._shares.get(job) or Share()
 
     def open(self, bundle: Bundle, episode_id: str, name: str, task: Task, now: float) -> PooledEpisode:
-        if name not in bundle.lanes:
+        if name not in bundle.accounts:
             job = self._jobs.setdefault(name, Job(name, self.share(name)))
-            job.lanes += 1
-            bundle.lanes[name] = Lane(job)
-        lane = bundle.lanes[name]
-        lane.episodes += 1
+            job.accounts += 1
+            bundle.accounts[name] = Account(job)
+        account = bundle.accounts[name]
+        account.episodes += 1
         bundle.row_bytes += len(task.row)
-        return PooledEpisode(episode_id, bundle, lane, task, rank=next(self.numbers), queued_at=now)
+        return PooledEpisode(episode_id, bundle, account, task, rank=next(self.numbers), queued_at=now)
 
     def enqueue(self, episode: PooledEpisode, now: float) -> None:
         episode.queued_at = now
@@ -69,9 +99,9 @@ class Ledger:
     def charge(self, slot: Slot, episode: PooledEpisode) -> None:
         episode.slot = slot
         slot.episode = episode
-        slot.lane = episode.lane
-        episode.lane.held += 1
-        episode.lane.job.held += 1
+        slot.account = episode.account
+        episode.account.held += 1
+        episode.account.job.held += 1
 
     def grant(self, episode: PooledEpisode, slot: Slot, now: float) -> None:
         self.admit(episode)
@@ -117,8 +147,8 @@ class Ledger:
             if episode.attempt:
                 self.attempts.discard(episode, episode.attempt)
             episode.bundle.row_bytes -= len(episode.task.row)
-            episode.lane.episodes -= 1
-            self._forget_if_empty(episode.bundle, episode.lane)
+            episode.account.episodes -= 1
+            self._forget_if_empty(episode.bundle, episode.account)
 
     def stop_deploying(self, slot: Slot) -> None:
         if slot.worker.bundle.deploying.stop(slot):
@@ -145,8 +175,8 @@ class Ledger:
         del slot.worker.held[slot.number]
         self._count(slot, -1)
         bundle.closing -= 1
-        if slot.lane:
-            self._forget_if_empty(bundle, slot.lane)
+        if slot.account:
+            self._forget_if_empty(bundle, slot.account)
 
     def _count(self, slot: Slot, change: int) -> None:
         """Against every limit that the slot is under."""
@@ -154,13 +184,13 @@ class Ledger:
         slot.worker.taken += change
         slot.worker.bundle.held += change
         slot.worker.bundle.family.held += change
-        if slot.lane:
-            slot.lane.held += change
-            slot.lane.job.held += change
+        if slot.account:
+            slot.account.held += change
+            slot.account.job.held += change
 
-    def _forget_if_empty(self, bundle: Bundle, lane: Lane) -> None:
-        if not lane.episodes and not lane.held:
-            del bundle.lanes[lane.job.name]
-            lane.job.lanes -= 1
-            if not lane.job.lanes:
-                del self._jobs[lane.job.name]
+    def _forget_if_empty(self, bundle: Bundle, account: Account) -> None:
+        if not account.episodes and not account.held:
+            del bundle.accounts[account.job.name]
+            account.job.accounts -= 1
+            if not account.job.accounts:
+                del self._jobs[account.job.name]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Limits:
     capacity: float
     slots: int
-    """For a worker that does not say how many it has."""
+    """For a worker that neither says how many it has nor follows its host."""
     max_queue: int
     queue_timeout: float
     deploy_timeout: float

@@ -10,13 +10,12 @@
 5. A queued episode whose caller has gone, or has long been silent, is set aside. It keeps its place for when the
    caller comes back, and is not deployed meanwhile. One that an earlier run left queued starts so.
 6. Warm episodes take only slots that nobody wants, are claimed once, and give way to demand.
-7. A retry ends the episodes of its earlier attempts, and takes their place in the queue. A seed of an attempt that has
-   been retried takes no slot.
+7. A retry ends the episodes of its earlier attempts, and takes their place in the queue.
 8. An episode whose deploy failed is deployed again, ahead of the queue, until its task counts as broken (`retries.py`).
    The queue waits for a worker whose deploys keep failing (`backoff.py`), and is masked once they have failed on every
    worker for `outage_timeout`.
 9. Suspects are deployed ahead of the queue, on a worker that takes no others (`quarantine.py`).
-10. Bundles of one name are its versions. They share its capacity, and are served as one queue (`turns.py`).
+10. Bundles of one name are its versions. They share its capacity, and are served as one queue.
 11. A slot whose scoring waits for the rest of its group is lent: until its teardown it counts against no limit, so that
     the rest can be played. That is the one exception to the first rule.
 
@@ -30,9 +29,9 @@ from broker.episodes import MIB, Attempt, Failure, Kind, Task
 from broker.pool.effects import Deploy, Evict, Remove
 from broker.pool.ledger import Ledger
 from broker.pool.limits import Limits
-from broker.pool.queue import Job, Share
+from broker.pool.queue import Account, Job, Share, choose
+from broker.pool.sizing import Size
 from broker.pool.state import Bundle, Family, PooledEpisode, PooledWorker, Slot, SlotState
-from broker.pool.turns import next_in
 from broker.pool.warmth import Warmth, Wish
 
 MAX_WAITING = 1 << 17
@@ -94,6 +93,9 @@ class Pool:
     def size_worker(self, worker: PooledWorker, slots: int) -> None:
         worker.slots = slots
 
+    def fit_worker(self, worker: PooledWorker, size: Size | None) -> None:
+        worker.fitted = size
+
     def cap_deploys(self, worker: PooledWorker, max_deploys: float) -> None:
         worker.max_deploys = max_deploys
 
@@ -102,7 +104,7 @@ class Pool:
 
     def demand(self, bundle: Bundle) -> int:
         """Slots that the bundle would hold if it had the workers."""
-        wanted = sum(lane.demand for lane in bundle.queue.contenders()) + len(self.bundles[bundle].wishes)
+        wanted = sum(account.demand for account in bundle.queue.contenders()) + len(self.bundles[bundle].wishes)
         wanted += len(bundle.retries.due)
         return int(min(bundle.held + min(wanted, self.total - self.held), bundle.limits.capacity))
 
@@ -113,8 +115,8 @@ class Pool:
             return True
         if self.held >= self.total and any(each.free > 0 and each.queue.contenders() for each in self.bundles):
             return True
-        lanes = (each.lanes.get(job.name) for each in self.bundles)
-        return not job.has_room and any(lane and lane.in_line for lane in lanes)
+        accounts = (each.accounts.get(job.name) for each in self.bundles)
+        return not job.has_room and any(account and account.in_line for account in accounts)
 
     def lose_worker(self, worker: PooledWorker, failure: Failure) -> None:
         """Its slots stay held until its episodes are back in line, or newer episodes would take them."""
@@ -136,9 +138,6 @@ class Pool:
         self, bundle: Bundle, episode_id: str, job: str, task: Task, now: float, attempt: Attempt | None = None
     ) -> PooledEpisode:
         episode = self._ledger.open(bundle, episode_id, job, task, now)
-        if attempt and self._ledger.attempts.is_late(job, attempt):
-            self._ledger.mask(episode, Kind.CLOSED, _RETRIED)
-            return episode
         is_retry = attempt is not None and self._replace_earlier(episode, attempt)
         if len(bundle.waiting) >= MAX_WAITING or bundle.row_bytes > MAX_ROW_BYTES:
             reason = f"the queue is at its limit, with {len(bundle.waiting)} episodes."
@@ -354,20 +353,20 @@ class Pool:
 
     def _serve_one(self, now: float) -> bool:
         choices = [
-            (bundle.family.held / sum(lane.job.share.weight for lane in lanes), bundle, lanes, worker)
+            (bundle.family.held / sum(account.job.share.weight for account in accounts), bundle, accounts, worker)
             for bundle in self.bundles
-            if (lanes := bundle.queue.contenders()) and (worker := bundle.place(now))
+            if (accounts := bundle.queue.contenders()) and (worker := bundle.place(now))
         ]
         if not choices:
             return False
-        _, bundle, lanes, worker = min(choices, key=lambda choice: choice[0])
+        _, bundle, accounts, worker = min(choices, key=lambda choice: choice[0])
         if len(bundle.family.versions) > 1:
             places = {version: place for _, version, _, place in choices if version.family is bundle.family}
-            bundle, lane = next_in(bundle.family, places)
-            lanes = [lane]
+            bundle, account = _next_in(bundle.family, places)
+            accounts = [account]
             worker = places[bundle]
         is_sample = worker.breaker.is_tripped(now, bundle.limits.outage_timeout)
-        episode = bundle.queue.take_any(lanes) if is_sample else bundle.queue.take(lanes)
+        episode = bundle.queue.take_any(accounts) if is_sample else bundle.queue.take(accounts)
         if failing := bundle.retries.of(episode.task):
             failing.episodes[episode] = None
         else:
@@ -397,7 +396,7 @@ class Pool:
             bundle.retries.probe_with(failing, self._deploy(episode, worker, now))
 
     def _may_have_slot(self, episode: PooledEpisode) -> bool:
-        return self.held < self.total and episode.lane.job.has_room
+        return self.held < self.total and episode.account.job.has_room
 
     def _deploy(self, episode: PooledEpisode, worker: PooledWorker, now: float) -> Slot:
         slot = self._ledger.occupy(worker, next(self._ledger.numbers), episode.task, now)
@@ -406,7 +405,7 @@ class Pool:
         return slot
 
     def _balance_warmth(self, now: float) -> None:
-        demand = {bundle: sum(lane.demand for lane in bundle.queue.contenders()) for bundle in self.bundles}
+        demand = {bundle: sum(account.demand for account in bundle.queue.contenders()) for bundle in self.bundles}
         family_demand = {bundle: sum(demand[each] for each in bundle.family.versions) for bundle in self.bundles}
         for bundle, warmth in self.bundles.items():
             while warmth.spares and family_demand[bundle] > max(0, bundle.free + bundle.closing):
@@ -436,7 +435,7 @@ class Pool:
     def _end_turn(self, episode: PooledEpisode, now: float) -> None:
         since = episode.bundle.idle.since.pop(episode, None)
         if since is not None and since < now:  # else the request had waited for its deployment
-            episode.lane.job.turns.append(now - since)
+            episode.account.job.turns.append(now - since)
 
     # Seeds
 
@@ -451,7 +450,7 @@ class Pool:
 
     def _take_spare_or_queue(self, episode: PooledEpisode, now: float) -> None:
         warmth = self.bundles[episode.bundle]
-        if episode.lane.job.has_room and (spare := warmth.spares.take(episode.task)):
+        if episode.account.job.has_room and (spare := warmth.spares.take(episode.task)):
             self._ledger.grant(episode, spare, now)
         else:
             warmth.wishes.take(episode.task)  # it is too late to be ahead of this one
@@ -484,3 +483,17 @@ class Pool:
         elif failing.is_overdue(tried_at, bundle.limits) and not failing.witnesses(bundle.at_large()):
             for waiting in list(failing.episodes):
                 self._ledger.mask(waiting, failure.kind, failure.reason)
+
+
+def _next_in(family: Family, ready: Iterable[Bundle]) -> tuple[Bundle, Account]:
+    """Whose turn it is, as if the versions had one queue. `ready` are those with a queue and a worker with room."""
+    queues = [(bundle, account) for bundle in ready for account in bundle.queue.contenders()]
+    oldest: dict[Job, tuple[Bundle, Account]] = {}
+    for bundle, account in sorted(queues, key=lambda queue: queue[1].first_rank()):
+        oldest.setdefault(account.job, (bundle, account))
+    family.accounts = {job: family.accounts.get(job) or Account(job) for job in oldest}
+    for job, whole in family.accounts.items():
+        whole.held = sum(each.accounts[job.name].held for each in family.versions if job.name in each.accounts)
+    chosen = choose(list(family.accounts.values()))
+    chosen.served = True
+    return oldest[chosen.job]

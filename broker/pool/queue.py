@@ -26,7 +26,7 @@ class Job:
     share: Share
     held: int = 0
     """Slots, across bundles."""
-    lanes: int = 0
+    accounts: int = 0
     turns: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT_TURNS))
     """Seconds for which its episodes were silent, before each of its latest requests."""
 
@@ -41,8 +41,8 @@ class Job:
 
 
 @dataclass(eq=False, slots=True)
-class Lane:
-    """One job's part of one bundle."""
+class Account:
+    """What one job holds of one bundle, waits for, and is owed."""
 
     job: Job
     held: int = 0
@@ -66,7 +66,7 @@ class Lane:
 
 
 class Queued(Protocol):
-    lane: Lane
+    account: Account
     rank: int
 
 
@@ -75,56 +75,56 @@ Item = TypeVar("Item", bound=Queued)
 
 class FairQueue(Generic[Item]):
     def __init__(self) -> None:
-        self._lanes: dict[Lane, None] = {}
+        self._accounts: dict[Account, None] = {}
         self._by_rank: dict[int, Item] = {}
         self._chance = random.Random(0)
 
     def add(self, item: Item) -> None:
         if item.rank not in self._by_rank:
             self._by_rank[item.rank] = item
-            item.lane.in_line.add(item.rank)
-            heapq.heappush(item.lane.ranks, item.rank)
-            self._lanes[item.lane] = None
+            item.account.in_line.add(item.rank)
+            heapq.heappush(item.account.ranks, item.rank)
+            self._accounts[item.account] = None
 
     def discard(self, item: Item) -> None:
         if self._by_rank.get(item.rank) is not item:  # a retry may have taken its rank
             return
         del self._by_rank[item.rank]
-        lane = item.lane
-        lane.in_line.remove(item.rank)
-        if len(lane.ranks) > 2 * len(lane.in_line):
-            lane.ranks = sorted(lane.in_line)
-        if not lane.in_line:
-            del self._lanes[lane]
+        account = item.account
+        account.in_line.remove(item.rank)
+        if len(account.ranks) > 2 * len(account.in_line):
+            account.ranks = sorted(account.in_line)
+        if not account.in_line:
+            del self._accounts[account]
 
-    def contenders(self) -> list[Lane]:
+    def contenders(self) -> list[Account]:
         """The jobs that have an episode in line and may take another slot."""
-        return [lane for lane in self._lanes if lane.job.has_room]
+        return [account for account in self._accounts if account.job.has_room]
 
-    def take(self, contenders: list[Lane]) -> Item:
-        lane = contenders[0] if len(contenders) == 1 else choose(contenders)
-        lane.served = True
-        item = self._by_rank[lane.first_rank()]
-        heapq.heappop(lane.ranks)
+    def take(self, contenders: list[Account]) -> Item:
+        account = contenders[0] if len(contenders) == 1 else choose(contenders)
+        account.served = True
+        item = self._by_rank[account.first_rank()]
+        heapq.heappop(account.ranks)
         self.discard(item)
         return item
 
-    def take_any(self, contenders: list[Lane]) -> Item:
+    def take_any(self, contenders: list[Account]) -> Item:
         """A sample of the whole queue, whose head may be nothing but broken tasks."""
-        lane = self._chance.choice(contenders)
-        while (rank := self._chance.choice(lane.ranks)) not in lane.in_line:
+        account = self._chance.choice(contenders)
+        while (rank := self._chance.choice(account.ranks)) not in account.in_line:
             pass
         item = self._by_rank[rank]
         self.discard(item)
         return item
 
 
-def choose(lanes: list[Lane]) -> Lane:
-    slots = sum(lane.held for lane in lanes) + 1
-    weight = sum(lane.job.share.weight for lane in lanes)
-    owed = {lane: slots * lane.job.share.weight / weight - lane.held for lane in lanes}
-    chosen = max(lanes, key=lambda lane: (not lane.served, owed[lane] + lane.credit))
+def choose(accounts: list[Account]) -> Account:
+    slots = sum(account.held for account in accounts) + 1
+    weight = sum(account.job.share.weight for account in accounts)
+    owed = {account: slots * account.job.share.weight / weight - account.held for account in accounts}
+    chosen = max(accounts, key=lambda account: (not account.served, owed[account] + account.credit))
     owed[chosen] -= 1
-    for lane in lanes:
-        lane.credit = max(-1.0, min(1.0, lane.credit + owed[lane] / slots))
+    for account in accounts:
+        account.credit = max(-1.0, min(1.0, account.credit + owed[account] / slots))
     return chosen

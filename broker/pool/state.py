@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,8 +14,9 @@ from broker.pool.backoff import Breaker, Ceiling
 from broker.pool.clock import Clock
 from broker.pool.limits import Limits
 from broker.pool.quarantine import Quarantine
-from broker.pool.queue import FairQueue, Job, Lane
+from broker.pool.queue import Account, FairQueue, Job
 from broker.pool.retries import Retries
+from broker.pool.sizing import Bound, Size
 
 
 class SlotState(StrEnum):
@@ -31,7 +33,7 @@ class PooledEpisode:
 
     id: str
     bundle: Bundle
-    lane: Lane
+    account: Account
     task: Task
     rank: int
     """Its place in its job's queue. The lowest goes first."""
@@ -42,7 +44,7 @@ class PooledEpisode:
 
     @property
     def job(self) -> str:
-        return self.lane.job.name
+        return self.account.job.name
 
 
 @dataclass(eq=False, slots=True)
@@ -55,7 +57,7 @@ class Slot:
     state: SlotState = SlotState.STARTING
     episode: PooledEpisode | None = None
     """None while it is a spare, which is a warm episode that nobody has claimed, and while it closes."""
-    lane: Lane | None = None
+    account: Account | None = None
     is_lent: bool = False
     """Its scoring waits for its group, so it counts against no limit until its teardown."""
 
@@ -70,6 +72,8 @@ class PooledWorker:
     bundle: Bundle
     host: str = ""
     slots: int = 0
+    fitted: Size | None = None
+    """Where its slots follow its host."""
     max_deploys: float = math.inf
     usable: bool = False
     held: dict[int, Slot] = field(default_factory=dict)
@@ -79,7 +83,7 @@ class PooledWorker:
 
     @property
     def size(self) -> int:
-        return self.slots or self.bundle.limits.slots
+        return self.fitted.slots if self.fitted else self.slots or self.bundle.limits.slots
 
 
 @dataclass(eq=False, slots=True)
@@ -91,7 +95,7 @@ class Family:
     ceiling: Ceiling = field(default_factory=Ceiling)
     deploys: Counter[str] = field(default_factory=Counter)
     """In progress, by host."""
-    lanes: dict[Job, Lane] = field(default_factory=dict)
+    accounts: dict[Job, Account] = field(default_factory=dict)
     """Each job's part of all versions together, for `turns.py`."""
 
     @property
@@ -107,7 +111,7 @@ class Bundle:
     limits: Limits
     family: Family
     workers: dict[str, PooledWorker] = field(default_factory=dict)
-    lanes: dict[str, Lane] = field(default_factory=dict)
+    accounts: dict[str, Account] = field(default_factory=dict)
     queue: FairQueue[PooledEpisode] = field(default_factory=FairQueue)
     retries: Retries[PooledEpisode, PooledWorker] = field(default_factory=Retries)
     quarantine: Quarantine[PooledEpisode, PooledWorker] = field(default_factory=Quarantine)
@@ -130,6 +134,12 @@ class Bundle:
     def capacity(self) -> int:
         offered = sum(worker.size if worker.usable else worker.taken for worker in self.workers.values())
         return int(min(self.limits.capacity, offered))
+
+    @property
+    def bound(self) -> Bound | None:
+        """What has set the size of most of the workers that follow their hosts."""
+        bounds = [worker.fitted.bound for worker in self.workers.values() if worker.usable and worker.fitted]
+        return statistics.mode(bounds) if bounds else None
 
     @property
     def free(self) -> float:

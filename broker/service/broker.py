@@ -1,32 +1,46 @@
-"""The broker's life: taking up its bundles and the last run's episodes, keeping time, reloading, and ending."""
+"""Gives the life cycle its events and the time, and carries out its effects. It decides nothing."""
 
 import asyncio
-import contextlib
 import logging
-import math
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from typing import Any, assert_never
 
-from broker.console.text import describe
 from broker.core.core import Core
+from broker.core.lifecycle.effects import (
+    Accept,
+    Announce,
+    Copy,
+    Effect,
+    Exit,
+    Read,
+    Refuse,
+    Save,
+    StartLauncher,
+    StopLauncher,
+)
+from broker.core.lifecycle.lifecycle import Lifecycle
+from broker.core.lifecycle.plans import Plan, Recorded, starting_version
 from broker.core.recovery import LastRun
+from broker.core.workers import BundleWorkers
 from broker.episodes import BrokerError
+from broker.host.cpu import CpuWatch
 from broker.journal.writer import LINGER, Journal
+from broker.launchers.launched_workers import LaunchedWorkers
+from broker.monitor.status import Monitor
 from broker.service.changes import changes
-from broker.service.cpu import CpuWatch
 from broker.service.launchers import Launchers
 from broker.service.reading import read_aside
-from broker.service.running_versions import RunningVersions, read_versions
-from broker.service.version_store import VersionStore
-from broker.settings import BrokerOptions, Settings
-from broker.sources.version import Version
+from broker.service.version_record import VersionRecord
+from broker.settings.reading import Settings
+from broker.sources.versions.version import Version
 from broker.wire import broker_pb2 as pb
-from broker.workers.worker import TEARDOWN_TIMEOUT
 
 _TICK = LINGER / 2
 CONFIG_TIMEOUT = 10.0
-_RELOADABLE = {"total_capacity", "drain_timeout", "job_timeout"}
+FILES_TIMEOUT = 3600.0
 
 log = logging.getLogger(__name__)
 
@@ -38,43 +52,47 @@ class Broker:
         reread: Callable[[], Settings],
         journal: Journal,
         launchers: Launchers,
-        store: VersionStore,
+        record: VersionRecord,
     ) -> None:
         self.journal = journal
         self.core = Core(journal, settings.options.worker_timeout, epoch=time.time_ns())
+        self._monitor = Monitor(self.core)
         self._settings = settings
-        self._newest: tuple[Settings, dict[str, Version]] | None = None
-        """The last that were read and found valid. They may not be in force."""
         self._reread = reread
         self._launchers = launchers
+        self._record = record
+        self._launched: dict[BundleWorkers, LaunchedWorkers] = {}
+        self._life = Lifecycle(self.core, settings, lambda workers: launchers.has_started(self._launched[workers]))
         self._tasks = asyncio.TaskGroup()
-        self._versions = RunningVersions(self.core, launchers, store, self._tasks)
-        self._rereading = asyncio.Lock()
-        self._started = False
-        self._deadline = math.inf
-        self._hands_over = False
+        self._errands: set[asyncio.Task[None]] = set()
+        """Tasks that the broker's end does not wait for."""
+        self._answers: dict[int, asyncio.Future[list[str] | str]] = {}
+        """For each reload: what it changed, or why it was refused."""
+        self._news: asyncio.Queue[Announce | Exit] = asyncio.Queue()
 
     def status(self) -> pb.StatusResponse:
-        status = self.core.status(time.monotonic())
+        status = self._monitor.status(time.monotonic())
         status.at = time.time()
         return status
 
     def drain(self, timeout: float | None = None) -> None:
-        if timeout is None:
-            timeout = self._settings.options.drain_timeout
-        self._deadline = min(self._deadline, time.monotonic() + timeout)
-        if not self.core.draining and self.core.open_episodes and timeout:
-            log.info("draining: %d open episodes have %g s to finish", self.core.open_episodes, timeout)
-        self.core.drain()
+        self._tell(self._life.drain, timeout)
 
     def terminate(self) -> None:
-        """What SIGTERM does."""
-        if self.core.draining:
-            self.drain(0)
-        elif self._can_hand_over():
-            self._hands_over = True
-        else:
-            self.drain()
+        self._tell(self._life.terminate)
+
+    def begin_reload(self) -> asyncio.Future[list[str] | str]:
+        answer = asyncio.get_running_loop().create_future()
+        self._answers[self._life.reload(time.monotonic())] = answer
+        self._carry_out()
+        return answer
+
+    async def reload(self) -> list[str]:
+        """Takes up the config and the bundles' files, and says what changed. After a `BrokerError`, nothing has."""
+        answer = await asyncio.shield(self.begin_reload())
+        if isinstance(answer, str):
+            raise BrokerError(answer)
+        return answer
 
     async def run(
         self,
@@ -82,128 +100,146 @@ class Broker:
         serving: Callable[[bool], Awaitable[None]],
         hang_up: Callable[[], Awaitable[None]],
     ) -> None:
-        """Serves until it is drained or has handed over.
+        """`listening` starts the servers, `serving` hears when admission begins and ends, `hang_up` ends streams."""
+        async with self._tasks:
+            self._tasks.create_task(self.journal.run(lambda: self.core.committed(time.monotonic())))
+            self._run_errand(self._open(listening))
+            self._run_errand(self._keep_time())
+            while isinstance(news := await self._news.get(), Announce):
+                await serving(news.is_serving)
+            for errand in self._errands:
+                errand.cancel()
+            await self.journal.flush()  # which the last verdicts wait for
+            await hang_up()
+            self.journal.close()
+        if news.failure:
+            raise BrokerError(news.failure)
 
-        `listening` starts the servers, `serving` hears when admission begins and ends, and `hang_up` ends every stream.
-        """
+    # Events
+
+    def _tell(self, event: Callable[..., None], *arguments: object) -> None:
+        event(*arguments, time.monotonic())
+        self._carry_out()
+
+    async def _open(self, listening: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await self._restore()
+            self._launched = {workers: LaunchedWorkers(self.core, workers) for workers in self.core.versions}
+            await self._launchers.take_over(list(self._launched.values()))
+            await listening()
+        except BrokerError as error:
+            self._tell(self._life.start_failed, str(error))
+        else:
+            self._tell(self._life.listening)
+
+    async def _restore(self) -> None:
         # First, so that a journal which is refused leaves the whole state folder as it is.
         last_run = LastRun(self.journal.open_episodes(), self.journal.whole_since(), time.time())
-        await self._versions.resume(self._settings.bundles)
-        failure: BrokerError | None = None
-        async with self._tasks as tasks:
-            tasks.create_task(self.journal.run(lambda: self.core.committed(time.monotonic())))
-            clock = tasks.create_task(self._keep_time())
-            self.core.configure(self._settings)
-            try:
-                self.core.recover(last_run, time.monotonic())
-                del last_run  # it holds every open episode's entries, and this frame lives as long as the broker
-                await self._launchers.take_over(list(self._versions.launched.values()))
-                await listening()
-                await self._versions.start(self._is_ending)
-                if not self._is_ending():
-                    self._started = True
-                    await serving(True)
-                await _until(self._is_ending)
-                await serving(False)
-            except BrokerError as error:
-                failure = error
-                # An upgrade that cannot start must not cost the episodes that it was handed.
-                self._hands_over = bool(self.core.open_episodes) and self._can_hand_over()
-                if not self._hands_over:
-                    self.drain(0)
-            if self.core.draining:
-                await self._wind_down()
-                clock.cancel()
-            else:
-                clock.cancel()
-                await self._hand_over(hang_up)
-            self.journal.close()
-        if failure:
-            raise failure
-
-    async def reload(self) -> list[str]:
-        """Takes up the config and the bundles' files, and says what changed. After a `BrokerError`, nothing has."""
-        try:
-            changed = await self._reload()
-        except BrokerError as error:
-            log.error("kept the old config: %s", error)
-            self.core.reload_refused(time.monotonic())
-            raise
-        except Exception as error:
-            log.exception("kept the old config")
-            self.core.reload_refused(time.monotonic())
-            raise BrokerError(f"the reload failed: {describe(error)}. The broker's log has the traceback.") from error
-        summary = ". ".join(changed) or "nothing has changed"
-        log.info("reloaded the config: %s", summary)
-        self.core.reloaded(summary, time.monotonic())
-        return changed
-
-    async def _reload(self) -> list[str]:
-        async with self._rereading:
-            settings = await read_aside(self._reread, "the config", CONFIG_TIMEOUT)
-        self._check_reloadable(settings)
-        found = await read_versions(settings.bundles)
-        self._newest = settings, found
-
-        def check(bundle: str) -> None:
-            """A version that hangs does not hold up newer ones, or the broker's end."""
-            self._check_reloadable(settings)
-            if (settings, found) != self._newest:
-                raise BrokerError(f'bundle "{bundle}" had not started when a newer config was reloaded.')
-
-        async with self._versions.changing:
-            self._check_reloadable(settings)  # again, since another reload may have come first
-            current = {name: self.core.bundles[name].version for name in self._settings.bundles}
-            new = {name: version for name, version in found.items() if version != current.get(name)}
-            await self._versions.roll_out(settings.bundles, new, check)
-            changed = changes(self._settings, settings, current, found)
-            self._settings = settings
-            self.core.configure(settings)
-        return changed
-
-    def _check_reloadable(self, settings: Settings) -> None:
-        if self._is_ending() or not self._started:
-            raise BrokerError("the broker is starting or shutting down, and cannot reload now.")
-        for name in sorted(BrokerOptions.model_fields.keys() - _RELOADABLE):
-            if getattr(settings.options, name) != getattr(self._settings.options, name):
-                raise BrokerError(f"{name.replace('_', '-')} cannot change without a restart. Put it back, or restart.")
-        self._launchers.check(settings.bundles)
+        record = await read_aside(self._record.read, "the state folder", FILES_TIMEOUT)
+        kept = {each.version: each.version for each in record}
+        versions = {}
+        for name, found in (await self._read_versions(self._settings)).items():
+            version = starting_version(name, found, record)
+            if version not in kept:
+                kept[version] = await self._take_snapshot(version)
+            versions[name] = kept[version]
+        self._tell(self._life.restore, record, Plan(self._settings, versions), last_run)
 
     async def _keep_time(self) -> None:
         cpu = CpuWatch()
         this_host = frozenset([socket.gethostname()])
         while True:
             await asyncio.sleep(_TICK)
-            self.core.busy_hosts = this_host if cpu.is_short(time.monotonic()) else frozenset()
-            self.core.tick(_TICK, time.monotonic())
-            self._versions.end_dropped()
+            self._monitor.busy_hosts = this_host if cpu.is_short(time.monotonic()) else frozenset()
+            self._tell(self._life.tick, _TICK)
+            self._monitor.tick(_TICK, time.monotonic())
             self.journal.nudge()
 
-    def _is_ending(self) -> bool:
-        return self.core.draining or self._hands_over
+    # Effects
 
-    def _can_hand_over(self) -> bool:
-        """Not once the journal has failed: the next broker would mask every episode, and a drain saves some."""
-        return self._settings.options.hand_over and not self.journal.error
+    def _carry_out(self) -> None:
+        while self._life.effects:
+            self._do(self._life.effects.popleft())
 
-    async def _hand_over(self, hang_up: Callable[[], Awaitable[None]]) -> None:
-        """To clients and workers it is a crash. But the journal is whole, so the next broker has nothing to guess."""
-        await hang_up()
-        self._launchers.hand_over(self._versions.launched.values())
-        log.info("left %d open episodes to the next broker", self.core.open_episodes)
+    def _do(self, effect: Effect) -> None:
+        match effect:
+            case Read():
+                self._run_errand(self._read(effect.reload))
+            case Copy():
+                self._run_errand(self._copy(effect.version))
+            case Save():
+                self._tasks.create_task(self._save(effect.record))
+            case StartLauncher():
+                self._start_launcher(effect)
+            case StopLauncher():
+                self._launchers.stop(self._launched[effect.workers])
+            case Accept():
+                self._accept(effect)
+            case Refuse():
+                log.error("kept the old config: %s", effect.cause)
+                self.core.reload_refused(time.monotonic())
+                self._answer(effect.reloads, effect.cause)
+            case Announce() | Exit():
+                self._news.put_nowait(effect)
+            case _:
+                assert_never(effect)
 
-    async def _wind_down(self) -> None:
-        await _until(lambda: not self.core.open_episodes or time.monotonic() >= self._deadline)
-        self.core.mask_all(time.monotonic())
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(TEARDOWN_TIMEOUT):
-                await _until(lambda: not self.core.pool.held)
-        self.core.close(time.monotonic())
-        for workers in self._versions.launched.values():
-            workers.closing.set()
-        await self._versions.forget()
+    def _run_errand(self, errand: Coroutine[Any, Any, None]) -> None:
+        task = self._tasks.create_task(errand)
+        self._errands.add(task)
+        task.add_done_callback(self._errands.discard)
 
+    async def _read(self, reload: int) -> None:
+        try:
+            settings = await read_aside(self._reread, "the config", CONFIG_TIMEOUT)
+            plan = Plan(settings, await self._read_versions(settings))
+        except BrokerError as error:
+            self._tell(self._life.unreadable, reload, str(error))
+        else:
+            self._tell(self._life.read, reload, plan)
 
-async def _until(condition: Callable[[], bool]) -> None:
-    while not condition():
-        await asyncio.sleep(_TICK)
+    async def _read_versions(self, settings: Settings) -> dict[str, Version]:
+        """As the sources now are."""
+        self._launchers.check(settings.bundles)
+        found = {}
+        for name, table in settings.bundles.items():
+            found[name] = await read_aside(partial(Version.read, table.spec), table.source, FILES_TIMEOUT)
+        return found
+
+    async def _copy(self, version: Version) -> None:
+        try:
+            copy = await self._take_snapshot(version)
+        except BrokerError as error:
+            self._tell(self._life.copy_failed, version, str(error))
+        else:
+            self._tell(self._life.copied, copy)
+
+    async def _take_snapshot(self, version: Version) -> Version:
+        return await read_aside(partial(self._record.take_snapshot, version), version.spec.source, FILES_TIMEOUT)
+
+    async def _save(self, record: list[Recorded]) -> None:
+        await asyncio.to_thread(self._record.save, record)
+        self._tell(self._life.saved)
+
+    def _start_launcher(self, effect: StartLauncher) -> None:
+        workers = effect.workers
+        launched = self._launched.setdefault(workers, LaunchedWorkers(self.core, workers))
+        launchers = [self._tasks.create_task(each) for each in self._launchers.launch(launched, renews=effect.renews)]
+
+        async def see_out() -> None:
+            await asyncio.wait(launchers)
+            del self._launched[workers]
+            self._tell(self._life.launcher_ended, workers)
+
+        self._tasks.create_task(see_out())
+
+    def _accept(self, effect: Accept) -> None:
+        changed = changes(effect.old.settings, effect.new.settings, effect.old.versions, effect.new.versions)
+        summary = ". ".join(changed) or "nothing has changed"
+        log.info("reloaded the config: %s", summary)
+        self.core.reloaded(summary, time.monotonic())
+        self._answer(effect.reloads, changed)
+
+    def _answer(self, reloads: list[int], answer: list[str] | str) -> None:
+        for reload in reloads:
+            self._answers.pop(reload).set_result(answer)

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from broker.console.options import Options
-from broker.settings import BrokerOptions, BundleOptions, JobTable, Settings
-from broker.sources.version import Version
+from broker.settings.options import BrokerOptions, BundleOptions, JobTable
+from broker.settings.reading import Settings
+from broker.sources.versions.version import Version
 
 _FILES_NAMED = 5
 

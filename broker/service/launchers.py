@@ -1,23 +1,23 @@
 """Chooses the launcher of each version of each bundle, and hands it the workers that outlived the last run."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from broker.console.options import LogOptions
+from broker.episodes import Health
+from broker.launchers.launched_workers import LaunchedWorkers
+from broker.launchers.local import LocalLauncher
+from broker.launchers.ray.dial_back import certificate_to_trust
+from broker.launchers.ray.driver_link import check_address
+from broker.launchers.ray.launcher import ID_PREFIX, RayLauncher
 from broker.service.access import Access
-from broker.service.launched_workers import LaunchedWorkers
 from broker.service.state_dir import StateDir
-from broker.settings import BrokerOptions, BundleTable
+from broker.settings.options import BrokerOptions, BundleTable
 from broker.wire.channel import Credentials
-from broker.workers.launcher import Health
-from broker.workers.local import LocalLauncher
-from broker.workers.ray.dial_back import certificate_to_trust
-from broker.workers.ray.driver_link import check_address
-from broker.workers.ray.launcher import ID_PREFIX, RayLauncher
 from broker.workers.ray.needs import Needs
-from broker.workers.scratch import Owner, Scratch
+from broker.workers.scratch import Scratch
 from broker.workers.worker import Assignment
 
 
@@ -42,13 +42,12 @@ class Launchers:
                 Needs.of(table)
 
     async def take_over(self, versions: Sequence[LaunchedWorkers]) -> None:
-        self.check({workers.name: workers.table for workers in versions})
         for workers in versions:
             _give_up_those_on_ray(workers)
+        by_version = {(each.name, each.version.name): each for each in versions}
         for scratch in Scratch.all_in(self._state.workers):
             owner = scratch.owner()
-            heirs = _heirs_of(owner, versions) if owner and not self._options.ray else None
-            if heirs:
+            if owner and (heirs := by_version.get((owner.bundle, owner.version))):
                 self._survivors.setdefault(heirs, []).append(scratch)
                 heirs.adopt(scratch.worker_id)
             else:
@@ -56,43 +55,46 @@ class Launchers:
                 for workers in versions:
                     workers.exited(scratch.worker_id, "ended while the broker was away")
 
-    async def launch(self, workers: LaunchedWorkers) -> Coroutine[Any, Any, None]:
-        """Returns what keeps the bundle's workers running until it closes."""
+    def launch(self, workers: LaunchedWorkers, *, renews: bool) -> list[Coroutine[Any, Any, None]]:
+        """Returns what keeps the version's workers running until `stop`."""
         options = self._options
         credentials = Credentials(self._access.worker_token, self._certificate)
-        template = Assignment("", "", options.broker_timeout, credentials, max_memory_growth=options.max_memory_growth)
-        if options.ray:
-            self._on_ray = {each: launcher for each, launcher in self._on_ray.items() if not each.closing.is_set()}
-            self._on_ray[workers] = RayLauncher(workers, options, self.port, template)
-            return self._on_ray[workers].run()
+        template = Assignment(
+            id="",
+            broker="",
+            timeout=options.broker_timeout,
+            credentials=credentials,
+            bundle=workers.name,
+            version=workers.version.name,
+            max_memory_growth=options.max_memory_growth,
+        )
         logs = LogOptions(log_level=options.log_level, log_json=options.log_json)
-        template = replace(template, broker=self._state.socket, shares_state=True)
+        here = replace(template, broker=self._state.socket, shares_state=True)
         survivors = self._survivors.pop(workers, [])
-        return LocalLauncher(workers, self._state.workers, template, logs, survivors, renews=options.hand_over).run()
+        root = self._state.workers
+        local = LocalLauncher(workers, root, here, logs, survivors, renews=renews, spawns=not options.ray)
+        if not options.ray:
+            return [local.run()]
+        self._on_ray[workers] = RayLauncher(workers, options, self.port, template, logs)
+        return [local.run(), self._on_ray[workers].run()]
 
-    def hand_over(self, bundles: Iterable[LaunchedWorkers]) -> None:
-        """Leaves this host's workers playing for the next broker. Those on Ray cannot outlive this one."""
-        self._state.is_handed_over = True
-        for workers in bundles:
-            workers.is_handed_over = True
-            _give_up_those_on_ray(workers)
-            workers.closing.set()
+    def stop(self, workers: LaunchedWorkers) -> None:
+        """This host's workers play on unless they have been dismissed. Those on Ray cannot."""
+        self._on_ray.pop(workers, None)
+        _give_up_those_on_ray(workers)
+        workers.closing.set()
 
     def has_started(self, workers: LaunchedWorkers) -> bool:
         """Raises `BrokerError` if the bundle's launcher has given up."""
         if self._options.ray:
             return self._on_ray[workers].has_started()
         ready = sum(workers.health(worker_id) is Health.READY for worker_id in workers.ids())
-        return ready >= workers.table.workers and not workers.awaits_stand_in
-
-
-def _heirs_of(survivor: Owner, versions: Sequence[LaunchedWorkers]) -> LaunchedWorkers | None:
-    """One from before there were versions is offered the bundle's oldest, and is refused if its source differs."""
-    ours = (each for each in versions if each.name == survivor.bundle)
-    return next((each for each in ours if survivor.version in ("", each.version.name)), None)
+        return ready >= workers.table.workers and not workers.awaits_temporary_worker
 
 
 def _give_up_those_on_ray(workers: LaunchedWorkers) -> None:
-    for worker_id in workers.ids():
-        if worker_id.startswith(ID_PREFIX):
-            workers.exited(worker_id, "ended with the broker that launched it")
+    on_ray = [worker_id for worker_id in workers.ids() if worker_id.startswith(ID_PREFIX)]
+    for worker_id in on_ray:  # first, or one's episodes would be replayed on the next
+        workers.retire(worker_id)
+    for worker_id in on_ray:
+        workers.exited(worker_id, "ended with the broker that launched it")

@@ -19,8 +19,9 @@ from broker.wire import broker_pb2 as pb
 from broker.wire.stream import MAX_HEARTBEAT, Stream
 
 Context = grpc.aio.ServicerContext[Any, Any]
-_LAST_WRITES = 0.2
-"""Seconds."""
+LAST_REPLIES = 2.0
+"""Seconds for the last verdicts to leave before the streams are cut."""
+_POLL_INTERVAL = 0.01
 
 
 @contextlib.asynccontextmanager
@@ -39,20 +40,16 @@ class Rpcs:
         self._streams: set[Stream[Any]] = set()
         self._finished = False
 
-    def finish_streams(self) -> None:
-        """At shutdown: the last verdicts leave, and then each stream ends."""
+    async def hang_up(self) -> None:
+        """The last replies leave, and no more frames are taken. Whoever lacks an answer asks the next broker."""
         self._finished = True
         for stream in self._streams:
             stream.finish()
-
-    async def hang_up(self) -> None:
-        """At a hand-over: returns when no more frames can come. Whoever lacks an answer asks the next broker."""
-        self.finish_streams()
-        await asyncio.sleep(_LAST_WRITES)
-        for stream in self._streams:
-            stream.cut("the broker is handing over")
+        deadline = time.monotonic() + LAST_REPLIES
         while self._streams:
-            await asyncio.sleep(0)
+            await asyncio.sleep(_POLL_INTERVAL)
+            for stream in self._streams if time.monotonic() > deadline else ():
+                stream.cut("the broker has stopped")
 
     async def _run(self, context: Context, stream: Stream[Any], receive: Callable[[Any], None]) -> None:
         try:
@@ -69,19 +66,21 @@ class Rpcs:
                 self._streams.remove(stream)
 
     async def Play(self, _: object, context: Context) -> None:
-        port = Stream[pb.Reply](context, pb.PlayResponse, MAX_HEARTBEAT)
-        stream = ClientStream(port, time.monotonic())
+        connection = Stream[pb.Reply](context, pb.PlayResponse, MAX_HEARTBEAT)
+        stream = ClientStream(connection, time.monotonic())
         try:
-            await self._run(context, port, lambda frame: self._core.client_sent(stream, frame, time.monotonic()))
+            await self._run(context, connection, lambda frame: self._core.client_sent(stream, frame, time.monotonic()))
         finally:
             self._core.client_left(stream, time.monotonic())
 
     async def Work(self, _: object, context: Context) -> None:
-        port = Stream[pb.Command](context, pb.WorkResponse, MAX_HEARTBEAT)
+        connection = Stream[pb.Command](context, pb.WorkResponse, MAX_HEARTBEAT)
         try:
-            await self._run(context, port, lambda report: self._core.worker_sent(port, report, time.monotonic()))
+            await self._run(
+                context, connection, lambda report: self._core.worker_sent(connection, report, time.monotonic())
+            )
         finally:
-            self._core.worker_left(port, time.monotonic())
+            self._core.worker_left(connection, time.monotonic())
 
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:
         async with _explained(context):
@@ -107,8 +106,9 @@ class Rpcs:
             elif not await pages.encode_whole(index.catalog, reply.catalog):
                 raise BrokerError(
                     f'the tasks of bundle "{served.name}" take over {MAX_BODY_BYTES // MIB} MiB, '
-                    "so they must be asked for in pages. Upgrade this client."
+                    "so they must be asked for in pages. Set `start`."
                 )
+            reply.catalog.components[:] = served.components
             return reply
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:

@@ -9,15 +9,22 @@ import logging
 import os
 import secrets
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 
-from broker.console.disks import NO_ROOM, has_room, is_private, remove_empty_spares, temporary_folders
+from broker.console.disks import NO_ROOM, has_room, is_private, temporary_folders
+from broker.console.options import split_address
 from broker.episodes import BrokerError
+from broker.service import socket_folder
+from broker.settings.options import state_home
+from broker.workers.scratch import Scratch
 
+_HOST_LINK = "host"
+"""In a state folder whose name lacks its host's: a symbolic link whose target is that name."""
 _SOCKETS_PREFIX = "eb-"
 _MAX_BASE_BYTES = 88
 """A socket's whole path is limited to about 100 bytes, so it cannot be in the state folder, nor in every TMPDIR."""
@@ -33,13 +40,52 @@ class StateDir:
     token: str
     is_locked: bool
     """False if the disk had no room for the lock. No journal may then be opened."""
-    is_handed_over: bool = False
-    """Workers stay behind, so the folder of the socket must too."""
 
     @property
     def workers(self) -> Path:
         """Without the lock they must not be where another broker looks."""
         return self.path / "workers" if self.is_locked else self.path / f"workers-of-{os.getpid()}"
+
+
+def _own_state_dir(address: str) -> Path:
+    """One for each host, since hosts may share a home."""
+    host, port = split_address(address)
+    return state_home() / f"{host}-{port}-on-{socket.gethostname()}"
+
+
+def default_state_dir(address: str) -> Path:
+    """This host's own, unless there is an older one, named for the address alone, that no other host has taken."""
+    host, port = split_address(address)
+    own = _own_state_dir(address)
+    unnamed = state_home() / f"{host}-{port}"
+    link = unnamed / _HOST_LINK
+    if os.path.islink(link):
+        return unnamed if os.readlink(link) == socket.gethostname() else own
+    return unnamed if os.path.isdir(unnamed) and not os.path.isdir(own) else own
+
+
+def choose_default_state_dir(address: str) -> Path:
+    """A folder that is named for the address alone goes to the first host that starts a broker there."""
+    folder = default_state_dir(address)
+    link = folder / _HOST_LINK
+    own = _own_state_dir(address)
+    if folder == own or os.path.islink(link):
+        return folder
+    if _may_be_in_use_elsewhere(folder):
+        log.warning("%s may be another host's, so this one uses %s. --state-dir opens either.", folder, own)
+        return own
+    with contextlib.suppress(OSError):  # another host came first, or the disk is full
+        link.symlink_to(socket.gethostname())
+    return default_state_dir(address)
+
+
+def _may_be_in_use_elsewhere(folder: Path) -> bool:
+    """A broker that is running, or has left workers, has the folder of its socket on its own host."""
+    try:
+        _, _, sockets = (folder / "lock").read_text(errors="replace").partition("\n")
+    except OSError:
+        return False
+    return bool(Scratch.all_in(folder / "workers")) and not is_private(Path(sockets))
 
 
 @contextlib.contextmanager
@@ -52,14 +98,15 @@ def claim_state_dir(path: Path | None) -> Iterator[StateDir]:
         lock = _lock(path, stack)
         recorded = lock.readall().decode(errors="replace") if lock else ""
         token, _, sockets = recorded.partition("\n")
-        if not (Path(sockets).name.startswith(_SOCKETS_PREFIX) and is_private(Path(sockets))):
+        is_ours = Path(sockets).name.startswith(_SOCKETS_PREFIX)
+        if not (is_ours and stack.enter_context(socket_folder.locked(Path(sockets)))):
             token = secrets.token_urlsafe()
             sockets = str(_temporary_folder(_SOCKETS_PREFIX))
+            stack.enter_context(socket_folder.locked(Path(sockets)))
             if lock:
                 _record(lock, f"{token}\n{sockets}")
         state = StateDir(path, f"unix:{sockets}/s", token, is_locked=lock is not None)
-        stack.callback(lambda: state.is_handed_over or shutil.rmtree(sockets, ignore_errors=True))
-        stack.callback(remove_empty_spares, state.workers)
+        stack.callback(socket_folder.release, Path(sockets), state.workers)
         yield state
 
 

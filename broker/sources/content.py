@@ -5,6 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from broker.episodes import Output
+from broker.parsing import exact_json
+
+
+def blocks_of(result: Mapping[str, Any]) -> Any:
+    """A tool result's blocks. If none is text, its structured content is added as one. Malformed ones are left so."""
+    blocks = result.get("content", [])
+    structured = result.get("structuredContent", result.get("structured_content"))  # MCP's name, and OpenEnv's
+    if structured is None or not isinstance(blocks, list) or any(map(_is_text, blocks)):
+        return blocks
+    return [*blocks, {"type": "text", "text": exact_json.dumps(structured).decode()}]
 
 
 def output_from_blocks(blocks: Sequence[Mapping[str, Any]], *, is_error: bool = False) -> Output:
@@ -15,8 +25,8 @@ def output_from_blocks(blocks: Sequence[Mapping[str, Any]], *, is_error: bool = 
     return Output(text, is_error=is_error, blocks=kept)
 
 
-def _is_text(block: Mapping[str, Any]) -> bool:
-    return block.get("type") == "text" and isinstance(block.get("text"), str)
+def _is_text(block: object) -> bool:
+    return isinstance(block, Mapping) and block.get("type") == "text" and isinstance(block.get("text"), str)
 
 
 def _describe(block: Mapping[str, Any]) -> str:

@@ -5,11 +5,11 @@ The worker runs one operation of an episode at a time, and calls `Episode.close`
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
-from broker import exact_json
 from broker.episodes import Answer, BrokerError, Catalog, Output, Task, Tool, Verdict
+from broker.parsing import exact_json
 
 
 class ServerDown(BrokerError):
@@ -42,6 +42,19 @@ class Episode(ABC):
         """Releases everything that the episode holds, scored or not."""
 
 
+Begun = TypeVar("Begun", bound=Episode)
+
+
+async def begun(episode: Begun, beginning: Awaitable[None]) -> Begun:
+    """For `Source.start`: closes the episode if its beginning fails or is cancelled."""
+    try:
+        await beginning
+    except BaseException:
+        await episode.close()
+        raise
+    return episode
+
+
 class Source(ABC):
     @abstractmethod
     async def open(self) -> Catalog:
@@ -65,6 +78,17 @@ class Aggregating(Protocol):
 
     async def aggregate_metrics(self, request: bytes) -> Output:
         """A failure is an output too, with an HTTP status."""
+
+
+@runtime_checkable
+class Sandboxed(Protocol):
+    """A source that may play in sandboxes of ours. It is open when it is asked."""
+
+    def sandbox_usage(self) -> Mapping[str, int]:
+        """The fields of the proto's `SandboxUsage`, or none."""
+
+    async def share_images(self) -> None:
+        """Builds every image, and leaves it where other hosts find it, so that they need no network."""
 
 
 def parse_arguments(arguments: bytes) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from broker.episodes import BrokerError, Failure, Kind, Verdict
-from broker.values import as_finite
+from broker.parsing.values import as_finite
 
 _FLOAT32_STEP = 2**-23
 _NEGLIGIBLE = 1e-9

@@ -12,9 +12,11 @@ class Refusal(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REFUSAL_UNSPECIFIED: _ClassVar[Refusal]
     REFUSAL_NEEDS_WHOLE: _ClassVar[Refusal]
     REFUSAL_TOO_MANY_HELD: _ClassVar[Refusal]
+    REFUSAL_NEEDS_TRANSCRIPT: _ClassVar[Refusal]
 REFUSAL_UNSPECIFIED: Refusal
 REFUSAL_NEEDS_WHOLE: Refusal
 REFUSAL_TOO_MANY_HELD: Refusal
+REFUSAL_NEEDS_TRANSCRIPT: Refusal
 
 class Task(_message.Message):
     __slots__ = ("split", "index", "task_id", "prompt", "system_prompt", "toolset", "turns", "row", "lane", "digest")
@@ -41,20 +43,31 @@ class Task(_message.Message):
     def __init__(self, split: _Optional[str] = ..., index: _Optional[int] = ..., task_id: _Optional[str] = ..., prompt: _Optional[str] = ..., system_prompt: _Optional[str] = ..., toolset: _Optional[str] = ..., turns: _Optional[int] = ..., row: _Optional[bytes] = ..., lane: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class Catalog(_message.Message):
-    __slots__ = ("tasks", "whole_rows", "any_tool", "heavy", "components", "in_groups")
+    __slots__ = ("tasks", "whole_rows", "any_tool", "heavy", "components", "in_groups", "toolsets", "own_timeout")
+    class ToolsetsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     TASKS_FIELD_NUMBER: _ClassVar[int]
     WHOLE_ROWS_FIELD_NUMBER: _ClassVar[int]
     ANY_TOOL_FIELD_NUMBER: _ClassVar[int]
     HEAVY_FIELD_NUMBER: _ClassVar[int]
     COMPONENTS_FIELD_NUMBER: _ClassVar[int]
     IN_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    TOOLSETS_FIELD_NUMBER: _ClassVar[int]
+    OWN_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     tasks: _containers.RepeatedCompositeFieldContainer[Task]
     whole_rows: bool
     any_tool: bool
     heavy: bool
     components: _containers.RepeatedScalarFieldContainer[str]
     in_groups: bool
-    def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., whole_rows: bool = ..., any_tool: bool = ..., heavy: bool = ..., components: _Optional[_Iterable[str]] = ..., in_groups: bool = ...) -> None: ...
+    toolsets: _containers.ScalarMap[str, bytes]
+    own_timeout: float
+    def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., whole_rows: bool = ..., any_tool: bool = ..., heavy: bool = ..., components: _Optional[_Iterable[str]] = ..., in_groups: bool = ..., toolsets: _Optional[_Mapping[str, bytes]] = ..., own_timeout: _Optional[float] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "reason")
@@ -81,7 +94,7 @@ class Output(_message.Message):
     def __init__(self, text: _Optional[str] = ..., is_error: bool = ..., done: bool = ..., blocks: _Optional[bytes] = ..., status: _Optional[int] = ..., media_type: _Optional[str] = ...) -> None: ...
 
 class Verdict(_message.Message):
-    __slots__ = ("reward", "components", "scores", "failure", "extra", "seen", "version", "omitted", "reply_hash")
+    __slots__ = ("reward", "components", "scores", "failure", "extra", "seen", "version", "omitted", "reply_hash", "calls_hash", "played", "unplayed")
     class ComponentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -105,6 +118,9 @@ class Verdict(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     OMITTED_FIELD_NUMBER: _ClassVar[int]
     REPLY_HASH_FIELD_NUMBER: _ClassVar[int]
+    CALLS_HASH_FIELD_NUMBER: _ClassVar[int]
+    PLAYED_FIELD_NUMBER: _ClassVar[int]
+    UNPLAYED_FIELD_NUMBER: _ClassVar[int]
     reward: float
     components: _containers.ScalarMap[str, float]
     scores: _containers.ScalarMap[str, float]
@@ -114,7 +130,30 @@ class Verdict(_message.Message):
     version: str
     omitted: _containers.RepeatedScalarFieldContainer[str]
     reply_hash: int
-    def __init__(self, reward: _Optional[float] = ..., components: _Optional[_Mapping[str, float]] = ..., scores: _Optional[_Mapping[str, float]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., extra: _Optional[bytes] = ..., seen: _Optional[int] = ..., version: _Optional[str] = ..., omitted: _Optional[_Iterable[str]] = ..., reply_hash: _Optional[int] = ...) -> None: ...
+    calls_hash: int
+    played: Played
+    unplayed: Seed
+    def __init__(self, reward: _Optional[float] = ..., components: _Optional[_Mapping[str, float]] = ..., scores: _Optional[_Mapping[str, float]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., extra: _Optional[bytes] = ..., seen: _Optional[int] = ..., version: _Optional[str] = ..., omitted: _Optional[_Iterable[str]] = ..., reply_hash: _Optional[int] = ..., calls_hash: _Optional[int] = ..., played: _Optional[_Union[Played, _Mapping]] = ..., unplayed: _Optional[_Union[Seed, _Mapping]] = ...) -> None: ...
+
+class Played(_message.Message):
+    __slots__ = ("runs", "assumed_resend")
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    ASSUMED_RESEND_FIELD_NUMBER: _ClassVar[int]
+    runs: _containers.RepeatedCompositeFieldContainer[Run]
+    assumed_resend: bool
+    def __init__(self, runs: _Optional[_Iterable[_Union[Run, _Mapping]]] = ..., assumed_resend: bool = ...) -> None: ...
+
+class Run(_message.Message):
+    __slots__ = ("tool", "arguments_digest", "text_hash", "seen")
+    TOOL_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    TEXT_HASH_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    tool: str
+    arguments_digest: bytes
+    text_hash: int
+    seen: int
+    def __init__(self, tool: _Optional[str] = ..., arguments_digest: _Optional[bytes] = ..., text_hash: _Optional[int] = ..., seen: _Optional[int] = ...) -> None: ...
 
 class ToolNames(_message.Message):
     __slots__ = ("names",)
@@ -259,20 +298,54 @@ class Call(_message.Message):
     def __init__(self, tool: _Optional[str] = ..., arguments: _Optional[bytes] = ..., seen: _Optional[int] = ..., resends: bool = ..., key: _Optional[bytes] = ...) -> None: ...
 
 class Verify(_message.Message):
-    __slots__ = ("reply", "request", "shown", "seen", "resends", "calls")
+    __slots__ = ("reply", "request", "shown", "seen", "resends", "calls", "calls_hash", "transcript", "receipt", "seed")
     REPLY_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     SHOWN_FIELD_NUMBER: _ClassVar[int]
     SEEN_FIELD_NUMBER: _ClassVar[int]
     RESENDS_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_HASH_FIELD_NUMBER: _ClassVar[int]
+    TRANSCRIPT_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
     reply: str
     request: bytes
     shown: ToolNames
     seen: int
     resends: bool
     calls: int
-    def __init__(self, reply: _Optional[str] = ..., request: _Optional[bytes] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., seen: _Optional[int] = ..., resends: bool = ..., calls: _Optional[int] = ...) -> None: ...
+    calls_hash: int
+    transcript: Transcript
+    receipt: Receipt
+    seed: Seed
+    def __init__(self, reply: _Optional[str] = ..., request: _Optional[bytes] = ..., shown: _Optional[_Union[ToolNames, _Mapping]] = ..., seen: _Optional[int] = ..., resends: bool = ..., calls: _Optional[int] = ..., calls_hash: _Optional[int] = ..., transcript: _Optional[_Union[Transcript, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ..., seed: _Optional[_Union[Seed, _Mapping]] = ...) -> None: ...
+
+class Receipt(_message.Message):
+    __slots__ = ("episode", "is_verdict")
+    EPISODE_FIELD_NUMBER: _ClassVar[int]
+    IS_VERDICT_FIELD_NUMBER: _ClassVar[int]
+    episode: str
+    is_verdict: bool
+    def __init__(self, episode: _Optional[str] = ..., is_verdict: bool = ...) -> None: ...
+
+class Transcript(_message.Message):
+    __slots__ = ("calls", "has_stray_output")
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    HAS_STRAY_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.RepeatedCompositeFieldContainer[WrittenCall]
+    has_stray_output: bool
+    def __init__(self, calls: _Optional[_Iterable[_Union[WrittenCall, _Mapping]]] = ..., has_stray_output: bool = ...) -> None: ...
+
+class WrittenCall(_message.Message):
+    __slots__ = ("tool", "arguments", "output")
+    TOOL_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    tool: str
+    arguments: bytes
+    output: str
+    def __init__(self, tool: _Optional[str] = ..., arguments: _Optional[bytes] = ..., output: _Optional[str] = ...) -> None: ...
 
 class Aggregate(_message.Message):
     __slots__ = ("bundle", "request")
@@ -333,7 +406,7 @@ class WorkResponse(_message.Message):
     def __init__(self, frames: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., flow: _Optional[_Union[Flow, _Mapping]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("slot", "welcome", "start", "step", "score", "close", "dismiss", "stand_in", "start_again", "aggregate")
+    __slots__ = ("slot", "welcome", "start", "step", "score", "close", "dismiss", "stand_in", "start_again", "aggregate", "measure")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -344,6 +417,7 @@ class Command(_message.Message):
     STAND_IN_FIELD_NUMBER: _ClassVar[int]
     START_AGAIN_FIELD_NUMBER: _ClassVar[int]
     AGGREGATE_FIELD_NUMBER: _ClassVar[int]
+    MEASURE_FIELD_NUMBER: _ClassVar[int]
     slot: int
     welcome: Welcome
     start: Task
@@ -354,7 +428,8 @@ class Command(_message.Message):
     stand_in: str
     start_again: Signal
     aggregate: bytes
-    def __init__(self, slot: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., start: _Optional[_Union[Task, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., score: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Signal, _Mapping]] = ..., dismiss: _Optional[str] = ..., stand_in: _Optional[str] = ..., start_again: _Optional[_Union[Signal, _Mapping]] = ..., aggregate: _Optional[bytes] = ...) -> None: ...
+    measure: Signal
+    def __init__(self, slot: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., start: _Optional[_Union[Task, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., score: _Optional[_Union[Verify, _Mapping]] = ..., close: _Optional[_Union[Signal, _Mapping]] = ..., dismiss: _Optional[str] = ..., stand_in: _Optional[str] = ..., start_again: _Optional[_Union[Signal, _Mapping]] = ..., aggregate: _Optional[bytes] = ..., measure: _Optional[_Union[Signal, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("number", "client", "request", "call")
@@ -369,7 +444,7 @@ class Step(_message.Message):
     def __init__(self, number: _Optional[int] = ..., client: _Optional[str] = ..., request: _Optional[int] = ..., call: _Optional[_Union[Call, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("bundle", "source", "sandbox", "reward", "heartbeat", "fenced", "wants_catalog", "open_timeout", "takes_pages", "episode_api", "sandbox_wait", "version", "digest", "snapshot")
+    __slots__ = ("bundle", "source", "sandbox", "reward", "heartbeat", "fenced", "wants_catalog", "open_timeout", "takes_pages", "episode_api", "sandbox_wait", "version", "digest", "snapshot", "sandbox_options")
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
@@ -384,6 +459,7 @@ class Welcome(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    SANDBOX_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     bundle: str
     source: str
     sandbox: str
@@ -398,10 +474,11 @@ class Welcome(_message.Message):
     version: str
     digest: str
     snapshot: str
-    def __init__(self, bundle: _Optional[str] = ..., source: _Optional[str] = ..., sandbox: _Optional[str] = ..., reward: _Optional[str] = ..., heartbeat: _Optional[float] = ..., fenced: _Optional[_Iterable[int]] = ..., wants_catalog: bool = ..., open_timeout: _Optional[float] = ..., takes_pages: bool = ..., episode_api: bool = ..., sandbox_wait: _Optional[float] = ..., version: _Optional[str] = ..., digest: _Optional[str] = ..., snapshot: _Optional[str] = ...) -> None: ...
+    sandbox_options: str
+    def __init__(self, bundle: _Optional[str] = ..., source: _Optional[str] = ..., sandbox: _Optional[str] = ..., reward: _Optional[str] = ..., heartbeat: _Optional[float] = ..., fenced: _Optional[_Iterable[int]] = ..., wants_catalog: bool = ..., open_timeout: _Optional[float] = ..., takes_pages: bool = ..., episode_api: bool = ..., sandbox_wait: _Optional[float] = ..., version: _Optional[str] = ..., digest: _Optional[str] = ..., snapshot: _Optional[str] = ..., sandbox_options: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("slot", "step", "tools", "join", "ready", "broken", "leave", "started", "full", "output", "verdict", "failure", "closed", "page", "server_down")
+    __slots__ = ("slot", "step", "tools", "join", "ready", "broken", "leave", "started", "full", "output", "verdict", "failure", "closed", "page", "sandboxes", "load", "server_down")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOOLS_FIELD_NUMBER: _ClassVar[int]
@@ -416,6 +493,8 @@ class Report(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     CLOSED_FIELD_NUMBER: _ClassVar[int]
     PAGE_FIELD_NUMBER: _ClassVar[int]
+    SANDBOXES_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
     SERVER_DOWN_FIELD_NUMBER: _ClassVar[int]
     slot: int
     step: int
@@ -431,8 +510,40 @@ class Report(_message.Message):
     failure: Failure
     closed: Signal
     page: Page
+    sandboxes: SandboxUsage
+    load: Load
     server_down: bool
-    def __init__(self, slot: _Optional[int] = ..., step: _Optional[int] = ..., tools: _Optional[bytes] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., broken: _Optional[str] = ..., leave: _Optional[_Union[Signal, _Mapping]] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., full: _Optional[_Union[Signal, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., closed: _Optional[_Union[Signal, _Mapping]] = ..., page: _Optional[_Union[Page, _Mapping]] = ..., server_down: bool = ...) -> None: ...
+    def __init__(self, slot: _Optional[int] = ..., step: _Optional[int] = ..., tools: _Optional[bytes] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., broken: _Optional[str] = ..., leave: _Optional[_Union[Signal, _Mapping]] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., full: _Optional[_Union[Signal, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., closed: _Optional[_Union[Signal, _Mapping]] = ..., page: _Optional[_Union[Page, _Mapping]] = ..., sandboxes: _Optional[_Union[SandboxUsage, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., server_down: bool = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("allowance", "memory_limit", "memory_available", "memory_when_empty", "memory_of_all", "memory_of_one", "scored", "deployed", "cores", "host_cpu", "own_cpu", "descriptors", "descriptor_limit")
+    ALLOWANCE_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_AVAILABLE_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_WHEN_EMPTY_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_OF_ALL_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_OF_ONE_FIELD_NUMBER: _ClassVar[int]
+    SCORED_FIELD_NUMBER: _ClassVar[int]
+    DEPLOYED_FIELD_NUMBER: _ClassVar[int]
+    CORES_FIELD_NUMBER: _ClassVar[int]
+    HOST_CPU_FIELD_NUMBER: _ClassVar[int]
+    OWN_CPU_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTORS_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTOR_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    allowance: str
+    memory_limit: int
+    memory_available: int
+    memory_when_empty: int
+    memory_of_all: int
+    memory_of_one: int
+    scored: int
+    deployed: int
+    cores: int
+    host_cpu: int
+    own_cpu: int
+    descriptors: int
+    descriptor_limit: int
+    def __init__(self, allowance: _Optional[str] = ..., memory_limit: _Optional[int] = ..., memory_available: _Optional[int] = ..., memory_when_empty: _Optional[int] = ..., memory_of_all: _Optional[int] = ..., memory_of_one: _Optional[int] = ..., scored: _Optional[int] = ..., deployed: _Optional[int] = ..., cores: _Optional[int] = ..., host_cpu: _Optional[int] = ..., own_cpu: _Optional[int] = ..., descriptors: _Optional[int] = ..., descriptor_limit: _Optional[int] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("worker", "bundle", "host", "pid", "slots", "held", "version", "follows", "stands_in_for")
@@ -481,16 +592,18 @@ class Page(_message.Message):
     def __init__(self, catalog_digest: _Optional[str] = ..., start: _Optional[int] = ..., tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("digest", "catalog_digest", "catalog", "cores")
+    __slots__ = ("digest", "catalog_digest", "catalog", "cores", "catalog_hash")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     CATALOG_DIGEST_FIELD_NUMBER: _ClassVar[int]
     CATALOG_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
+    CATALOG_HASH_FIELD_NUMBER: _ClassVar[int]
     digest: str
     catalog_digest: str
     catalog: Catalog
     cores: int
-    def __init__(self, digest: _Optional[str] = ..., catalog_digest: _Optional[str] = ..., catalog: _Optional[_Union[Catalog, _Mapping]] = ..., cores: _Optional[int] = ...) -> None: ...
+    catalog_hash: str
+    def __init__(self, digest: _Optional[str] = ..., catalog_digest: _Optional[str] = ..., catalog: _Optional[_Union[Catalog, _Mapping]] = ..., cores: _Optional[int] = ..., catalog_hash: _Optional[str] = ...) -> None: ...
 
 class Started(_message.Message):
     __slots__ = ("steps",)
@@ -561,7 +674,7 @@ class Incident(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., bundle: _Optional[str] = ..., count: _Optional[int] = ..., first_ago: _Optional[float] = ..., latest_ago: _Optional[float] = ..., detail: _Optional[str] = ..., episode: _Optional[str] = ...) -> None: ...
 
 class BundleStatus(_message.Message):
-    __slots__ = ("name", "capacity", "usage", "jobs", "failing", "source_full", "retiring", "idle_timeout", "advice", "version", "earlier_versions", "condition", "failing_task_count", "failing_tasks", "replay")
+    __slots__ = ("name", "capacity", "usage", "jobs", "failing", "source_full", "retiring", "idle_timeout", "advice", "version", "earlier_versions", "condition", "failing_task_count", "failing_tasks", "replay", "sized_by", "episode_memory")
     class EarlierVersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -584,6 +697,8 @@ class BundleStatus(_message.Message):
     FAILING_TASK_COUNT_FIELD_NUMBER: _ClassVar[int]
     FAILING_TASKS_FIELD_NUMBER: _ClassVar[int]
     REPLAY_FIELD_NUMBER: _ClassVar[int]
+    SIZED_BY_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_MEMORY_FIELD_NUMBER: _ClassVar[int]
     name: str
     capacity: int
     usage: Usage
@@ -599,7 +714,9 @@ class BundleStatus(_message.Message):
     failing_task_count: int
     failing_tasks: _containers.RepeatedCompositeFieldContainer[FailingTask]
     replay: bool
-    def __init__(self, name: _Optional[str] = ..., capacity: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., failing: _Optional[str] = ..., source_full: bool = ..., retiring: bool = ..., idle_timeout: _Optional[float] = ..., advice: _Optional[str] = ..., version: _Optional[str] = ..., earlier_versions: _Optional[_Mapping[str, int]] = ..., condition: _Optional[str] = ..., failing_task_count: _Optional[int] = ..., failing_tasks: _Optional[_Iterable[_Union[FailingTask, _Mapping]]] = ..., replay: bool = ...) -> None: ...
+    sized_by: str
+    episode_memory: int
+    def __init__(self, name: _Optional[str] = ..., capacity: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., failing: _Optional[str] = ..., source_full: bool = ..., retiring: bool = ..., idle_timeout: _Optional[float] = ..., advice: _Optional[str] = ..., version: _Optional[str] = ..., earlier_versions: _Optional[_Mapping[str, int]] = ..., condition: _Optional[str] = ..., failing_task_count: _Optional[int] = ..., failing_tasks: _Optional[_Iterable[_Union[FailingTask, _Mapping]]] = ..., replay: bool = ..., sized_by: _Optional[str] = ..., episode_memory: _Optional[int] = ...) -> None: ...
 
 class FailingTask(_message.Message):
     __slots__ = ("name", "first_ago", "latest_reason")
@@ -624,7 +741,7 @@ class JobStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., weight: _Optional[float] = ..., cap: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
 
 class Usage(_message.Message):
-    __slots__ = ("slots", "idle", "oldest_idle", "queued", "held", "oldest_wait", "scored", "mean_reward", "masked", "seconds", "recent_seconds", "calls", "replays", "lent", "last_episodes", "last_minutes")
+    __slots__ = ("slots", "idle", "oldest_idle", "queued", "held", "oldest_wait", "scored", "mean_reward", "masked", "seconds", "recent_seconds", "calls", "replays", "lent", "last_episodes", "last_minutes", "recent_reward")
     class SlotsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -662,6 +779,7 @@ class Usage(_message.Message):
     LENT_FIELD_NUMBER: _ClassVar[int]
     LAST_EPISODES_FIELD_NUMBER: _ClassVar[int]
     LAST_MINUTES_FIELD_NUMBER: _ClassVar[int]
+    RECENT_REWARD_FIELD_NUMBER: _ClassVar[int]
     slots: _containers.ScalarMap[str, int]
     idle: int
     oldest_idle: float
@@ -678,7 +796,8 @@ class Usage(_message.Message):
     lent: int
     last_episodes: MaskRate
     last_minutes: MaskRate
-    def __init__(self, slots: _Optional[_Mapping[str, int]] = ..., idle: _Optional[int] = ..., oldest_idle: _Optional[float] = ..., queued: _Optional[int] = ..., held: _Optional[int] = ..., oldest_wait: _Optional[float] = ..., scored: _Optional[int] = ..., mean_reward: _Optional[float] = ..., masked: _Optional[_Iterable[_Union[Masked, _Mapping]]] = ..., seconds: _Optional[_Mapping[str, float]] = ..., recent_seconds: _Optional[_Mapping[str, float]] = ..., calls: _Optional[int] = ..., replays: _Optional[int] = ..., lent: _Optional[int] = ..., last_episodes: _Optional[_Union[MaskRate, _Mapping]] = ..., last_minutes: _Optional[_Union[MaskRate, _Mapping]] = ...) -> None: ...
+    recent_reward: float
+    def __init__(self, slots: _Optional[_Mapping[str, int]] = ..., idle: _Optional[int] = ..., oldest_idle: _Optional[float] = ..., queued: _Optional[int] = ..., held: _Optional[int] = ..., oldest_wait: _Optional[float] = ..., scored: _Optional[int] = ..., mean_reward: _Optional[float] = ..., masked: _Optional[_Iterable[_Union[Masked, _Mapping]]] = ..., seconds: _Optional[_Mapping[str, float]] = ..., recent_seconds: _Optional[_Mapping[str, float]] = ..., calls: _Optional[int] = ..., replays: _Optional[int] = ..., lent: _Optional[int] = ..., last_episodes: _Optional[_Union[MaskRate, _Mapping]] = ..., last_minutes: _Optional[_Union[MaskRate, _Mapping]] = ..., recent_reward: _Optional[float] = ...) -> None: ...
 
 class MaskRate(_message.Message):
     __slots__ = ("ended", "masked", "first_ago")
@@ -705,7 +824,7 @@ class Masked(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., count: _Optional[int] = ..., latest_reason: _Optional[str] = ..., latest_episode: _Optional[str] = ..., latest_ago: _Optional[float] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "bundle", "host", "pid", "slots", "held", "health", "version", "silent_for")
+    __slots__ = ("id", "bundle", "host", "pid", "slots", "held", "health", "version", "silent_for", "sandboxes")
     ID_FIELD_NUMBER: _ClassVar[int]
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -715,6 +834,7 @@ class WorkerStatus(_message.Message):
     HEALTH_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SILENT_FOR_FIELD_NUMBER: _ClassVar[int]
+    SANDBOXES_FIELD_NUMBER: _ClassVar[int]
     id: str
     bundle: str
     host: str
@@ -724,7 +844,24 @@ class WorkerStatus(_message.Message):
     health: str
     version: str
     silent_for: float
-    def __init__(self, id: _Optional[str] = ..., bundle: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., slots: _Optional[int] = ..., held: _Optional[int] = ..., health: _Optional[str] = ..., version: _Optional[str] = ..., silent_for: _Optional[float] = ...) -> None: ...
+    sandboxes: SandboxUsage
+    def __init__(self, id: _Optional[str] = ..., bundle: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., slots: _Optional[int] = ..., held: _Optional[int] = ..., health: _Optional[str] = ..., version: _Optional[str] = ..., silent_for: _Optional[float] = ..., sandboxes: _Optional[_Union[SandboxUsage, _Mapping]] = ...) -> None: ...
+
+class SandboxUsage(_message.Message):
+    __slots__ = ("count", "processes", "memory", "most_memory", "disk", "most_disk")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    MOST_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    DISK_FIELD_NUMBER: _ClassVar[int]
+    MOST_DISK_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    processes: int
+    memory: float
+    most_memory: float
+    disk: float
+    most_disk: float
+    def __init__(self, count: _Optional[int] = ..., processes: _Optional[int] = ..., memory: _Optional[float] = ..., most_memory: _Optional[float] = ..., disk: _Optional[float] = ..., most_disk: _Optional[float] = ...) -> None: ...
 
 class WarmRequest(_message.Message):
     __slots__ = ("bundle", "split", "tasks", "copies")
@@ -813,7 +950,7 @@ class ListEpisodesResponse(_message.Message):
     def __init__(self, episode: _Optional[str] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
 class ListTasksRequest(_message.Message):
-    __slots__ = ("bundle", "job", "since", "until", "by_job", "period", "limit")
+    __slots__ = ("bundle", "job", "since", "until", "by_job", "period", "limit", "by_digest")
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     SINCE_FIELD_NUMBER: _ClassVar[int]
@@ -821,6 +958,7 @@ class ListTasksRequest(_message.Message):
     BY_JOB_FIELD_NUMBER: _ClassVar[int]
     PERIOD_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
+    BY_DIGEST_FIELD_NUMBER: _ClassVar[int]
     bundle: str
     job: str
     since: float
@@ -828,7 +966,8 @@ class ListTasksRequest(_message.Message):
     by_job: bool
     period: float
     limit: int
-    def __init__(self, bundle: _Optional[str] = ..., job: _Optional[str] = ..., since: _Optional[float] = ..., until: _Optional[float] = ..., by_job: bool = ..., period: _Optional[float] = ..., limit: _Optional[int] = ...) -> None: ...
+    by_digest: bool
+    def __init__(self, bundle: _Optional[str] = ..., job: _Optional[str] = ..., since: _Optional[float] = ..., until: _Optional[float] = ..., by_job: bool = ..., period: _Optional[float] = ..., limit: _Optional[int] = ..., by_digest: bool = ...) -> None: ...
 
 class ListTasksResponse(_message.Message):
     __slots__ = ("results", "total", "findings")
@@ -848,7 +987,7 @@ class ListTasksResponse(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[TaskResult, _Mapping]]] = ..., total: _Optional[int] = ..., findings: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class TaskResult(_message.Message):
-    __slots__ = ("bundle", "split", "task", "job", "since", "scored", "masked", "mean", "spread", "lowest", "highest", "finding", "failure")
+    __slots__ = ("bundle", "split", "task", "job", "since", "scored", "masked", "mean", "spread", "lowest", "highest", "finding", "failure", "digest")
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
@@ -862,6 +1001,7 @@ class TaskResult(_message.Message):
     HIGHEST_FIELD_NUMBER: _ClassVar[int]
     FINDING_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     bundle: str
     split: str
     task: str
@@ -875,10 +1015,11 @@ class TaskResult(_message.Message):
     highest: float
     finding: str
     failure: Failure
-    def __init__(self, bundle: _Optional[str] = ..., split: _Optional[str] = ..., task: _Optional[str] = ..., job: _Optional[str] = ..., since: _Optional[float] = ..., scored: _Optional[int] = ..., masked: _Optional[int] = ..., mean: _Optional[float] = ..., spread: _Optional[float] = ..., lowest: _Optional[float] = ..., highest: _Optional[float] = ..., finding: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    digest: str
+    def __init__(self, bundle: _Optional[str] = ..., split: _Optional[str] = ..., task: _Optional[str] = ..., job: _Optional[str] = ..., since: _Optional[float] = ..., scored: _Optional[int] = ..., masked: _Optional[int] = ..., mean: _Optional[float] = ..., spread: _Optional[float] = ..., lowest: _Optional[float] = ..., highest: _Optional[float] = ..., finding: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("at", "seeded", "placed", "started", "called", "answered", "assumed_resend", "requeued", "scoring", "ended", "texts")
+    __slots__ = ("at", "seeded", "placed", "started", "called", "answered", "assumed_resend", "requeued", "scoring", "ended", "rebuilding", "texts")
     AT_FIELD_NUMBER: _ClassVar[int]
     SEEDED_FIELD_NUMBER: _ClassVar[int]
     PLACED_FIELD_NUMBER: _ClassVar[int]
@@ -889,6 +1030,7 @@ class Event(_message.Message):
     REQUEUED_FIELD_NUMBER: _ClassVar[int]
     SCORING_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
+    REBUILDING_FIELD_NUMBER: _ClassVar[int]
     TEXTS_FIELD_NUMBER: _ClassVar[int]
     at: float
     seeded: Seeded
@@ -900,8 +1042,9 @@ class Event(_message.Message):
     requeued: Failure
     scoring: Signal
     ended: Verdict
+    rebuilding: Signal
     texts: Texts
-    def __init__(self, at: _Optional[float] = ..., seeded: _Optional[_Union[Seeded, _Mapping]] = ..., placed: _Optional[_Union[Placed, _Mapping]] = ..., started: _Optional[_Union[Signal, _Mapping]] = ..., called: _Optional[_Union[Step, _Mapping]] = ..., answered: _Optional[_Union[Answered, _Mapping]] = ..., assumed_resend: bool = ..., requeued: _Optional[_Union[Failure, _Mapping]] = ..., scoring: _Optional[_Union[Signal, _Mapping]] = ..., ended: _Optional[_Union[Verdict, _Mapping]] = ..., texts: _Optional[_Union[Texts, _Mapping]] = ...) -> None: ...
+    def __init__(self, at: _Optional[float] = ..., seeded: _Optional[_Union[Seeded, _Mapping]] = ..., placed: _Optional[_Union[Placed, _Mapping]] = ..., started: _Optional[_Union[Signal, _Mapping]] = ..., called: _Optional[_Union[Step, _Mapping]] = ..., answered: _Optional[_Union[Answered, _Mapping]] = ..., assumed_resend: bool = ..., requeued: _Optional[_Union[Failure, _Mapping]] = ..., scoring: _Optional[_Union[Signal, _Mapping]] = ..., ended: _Optional[_Union[Verdict, _Mapping]] = ..., rebuilding: _Optional[_Union[Signal, _Mapping]] = ..., texts: _Optional[_Union[Texts, _Mapping]] = ...) -> None: ...
 
 class Texts(_message.Message):
     __slots__ = ("system_prompt", "prompt", "output", "reply")
@@ -938,13 +1081,15 @@ class Placed(_message.Message):
     def __init__(self, worker: _Optional[str] = ..., slot: _Optional[int] = ...) -> None: ...
 
 class Answered(_message.Message):
-    __slots__ = ("step", "digest", "is_error", "kept")
+    __slots__ = ("step", "digest", "is_error", "kept", "text_hash")
     STEP_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     IS_ERROR_FIELD_NUMBER: _ClassVar[int]
     KEPT_FIELD_NUMBER: _ClassVar[int]
+    TEXT_HASH_FIELD_NUMBER: _ClassVar[int]
     step: int
     digest: bytes
     is_error: bool
     kept: int
-    def __init__(self, step: _Optional[int] = ..., digest: _Optional[bytes] = ..., is_error: bool = ..., kept: _Optional[int] = ...) -> None: ...
+    text_hash: int
+    def __init__(self, step: _Optional[int] = ..., digest: _Optional[bytes] = ..., is_error: bool = ..., kept: _Optional[int] = ..., text_hash: _Optional[int] = ...) -> None: ...

@@ -2,18 +2,21 @@
 
 import zlib
 from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from operator import attrgetter
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from broker import exact_json
-from broker.episodes import MAX_REASON_LENGTH, Attempt, Catalog, Failure, Output, Task, Tool, Verdict
-from broker.values import as_name, native
-from broker.values import valid as valid
+from broker.episodes import MAX_REASON_LENGTH, Attempt, Catalog, Failure, Output, Task, Tool, Verdict, WrittenCall
+from broker.parsing import exact_json
+from broker.parsing.values import as_name, native
+from broker.parsing.values import valid as valid
 from broker.wire import broker_pb2 as pb
 
 SIGNAL = pb.Signal()
+_fields_of_task = attrgetter(*(field.name for field in fields(Task)))
 
 
 def as_dict(message: Message) -> dict[str, Any]:
@@ -35,10 +38,11 @@ def encode_task(task: Task) -> pb.Task:
     )
 
 
-def encode_reference(task: Task) -> pb.Task:
-    """Just enough to find the task again, and to tell whether it has changed."""
+def encode_reference(task: Task, *, whole: bool = True) -> pb.Task:
+    """Just enough to find the task again, and to tell whether it has changed. With `whole`, its row too."""
+    row = task.row if whole else b""
     return pb.Task(
-        split=valid(task.split), index=task.index, task_id=valid(task.task_id), row=task.row, digest=valid(task.digest)
+        split=valid(task.split), index=task.index, task_id=valid(task.task_id), row=row, digest=valid(task.digest)
     )
 
 
@@ -47,18 +51,7 @@ def decode_reference(task: pb.Task) -> Task:
 
 
 def decode_task(task: pb.Task) -> Task:
-    return Task(
-        split=task.split,
-        index=task.index,
-        task_id=task.task_id,
-        prompt=task.prompt,
-        system_prompt=task.system_prompt,
-        toolset=task.toolset,
-        turns=task.turns,
-        row=task.row,
-        lane=task.lane,
-        digest=task.digest,
-    )
+    return Task(*_fields_of_task(task))
 
 
 def encode_catalog(catalog: Catalog) -> pb.Catalog:
@@ -69,6 +62,8 @@ def encode_catalog(catalog: Catalog) -> pb.Catalog:
         heavy=catalog.heavy,
         components=map(valid, catalog.components),
         in_groups=catalog.in_groups,
+        toolsets={name: encode_tools(tools) for name, tools in catalog.toolsets.items()},
+        own_timeout=catalog.own_timeout,
     )
 
 
@@ -80,6 +75,8 @@ def decode_catalog(catalog: pb.Catalog) -> Catalog:
         heavy=catalog.heavy,
         components=tuple(catalog.components),
         in_groups=catalog.in_groups,
+        toolsets={name: decode_tools(tools) for name, tools in catalog.toolsets.items()},
+        own_timeout=catalog.own_timeout,
     )
 
 
@@ -116,6 +113,17 @@ def fill_call(call: pb.Call, tool: str, arguments: bytes, seen: int | None, key:
         call.seen = seen
     if key:
         call.key = key
+
+
+def encode_transcript(calls: Iterable[WrittenCall]) -> pb.Transcript:
+    return pb.Transcript(calls=(pb.WrittenCall(**call._asdict()) for call in calls))
+
+
+def decode_transcript(transcript: pb.Transcript) -> list[WrittenCall]:
+    return [
+        WrittenCall(call.tool, call.arguments, call.output if call.HasField("output") else None)
+        for call in transcript.calls
+    ]
 
 
 def encode_output(output: Output) -> pb.Output:
@@ -171,7 +179,6 @@ def decode_verdict(verdict: pb.Verdict) -> Verdict:
         extra=verdict.extra,
         version=verdict.version,
         omitted=tuple(verdict.omitted),
-        reply_hash=verdict.reply_hash if verdict.HasField("reply_hash") else None,
     )
 
 

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
 from broker.episodes import MAX_BODY_BYTES, MIB, Catalog, Task
-from broker.first_observation import lists_tasks_without_prompts
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
 
@@ -53,7 +52,7 @@ def encode_without_tasks(catalog: Catalog) -> pb.Catalog:
 
 
 async def encode_whole(catalog: Catalog, into: pb.Catalog) -> bool:
-    """For a peer that knows no pages. Returns False if the tasks are more than it takes."""
+    """For a client that asks for no pages. Returns False if the tasks are more than one message takes."""
     into.CopyFrom(encode_without_tasks(catalog))
     size = 0
     async for page in pages_of(catalog.tasks):
@@ -67,13 +66,9 @@ async def encode_whole(catalog: Catalog, into: pb.Catalog) -> bool:
 async def digest_of(catalog: Catalog) -> str:
     """The SHA-256 of the catalog as one message, whose bytes are those of its tasks and then those of the rest."""
     digest = hashlib.sha256()
-    known = () if lists_tasks_without_prompts(catalog) else catalog.tasks  # a worker of the first release lists none
-    async for page in pages_of(known):
+    async for page in pages_of(catalog.tasks):
         for task in page:
             task.lane = ""  # workers agree on their tasks, whichever lane each can play them in
-            task.digest = ""  # a worker of the first release has none, and must agree with one that has
         digest.update(pb.Catalog(tasks=page).SerializeToString(deterministic=True))
-    rest = encode_without_tasks(catalog)
-    rest.in_groups = False  # which a worker of the first release does not know either
-    digest.update(rest.SerializeToString(deterministic=True))
+    digest.update(encode_without_tasks(catalog).SerializeToString(deterministic=True))
     return digest.hexdigest()

@@ -3,10 +3,8 @@
 A single writer sends whatever is ready at once, so batches grow by themselves under load. The reader never stops
 reading. Heartbeats come from the event loop, so they find a frozen process as well as a dead link.
 
-A small frame goes into the next batch. A larger one waits in the `Backlog`, and leaves in pieces as the `Window`
-allows. So on a slow link the peer keeps hearing from us, and small frames of other lanes pass it. A peer that knows
-nothing of pieces is sent every frame whole and in order. Its first batch tells which it is, and until then only the
-frame that opens the stream leaves.
+Frames leave in order, as fast as gRPC takes them. A large one crosses in pieces, so that on a slow link the peer keeps
+hearing from us. A peer that takes no pieces is sent it whole.
 """
 
 import asyncio
@@ -20,23 +18,17 @@ from google.protobuf.message import DecodeError, Message
 
 from broker.episodes import MAX_BODY_BYTES, MIB
 from broker.wire import broker_pb2 as pb
-from broker.wire.lag import Lag
-from broker.wire.lanes import Lane, Lanes, ReplyLanes, RequestLanes, SlotLanes
-from broker.wire.pieces import Assembly, Backlog
-from broker.wire.window import Window
+from broker.wire.pieces import Assembly, pieces_of
 
 MAX_MESSAGE_BYTES = MAX_BODY_BYTES + 16 * MIB
 MAX_HEARTBEAT = 2.0
 PATIENCE = 5
 """Heartbeats that a peer may miss, unless it is known to block."""
+PIECE_BYTES = 128 * 1024
+"""Of a piece, and of a batch of small frames. The peer hears nothing until one has crossed, yet each costs a write."""
 
-_SMALL_BYTES = 16 * 1024
-"""Ordinary outputs are spared the cost of pieces and receipts."""
-_TINY_BYTES = 1024
-"""Only these go ahead of a backlog, which a crowd of ordinary outputs could otherwise starve."""
-_MIN_BATCH_BYTES = 64 * 1024
-_MAX_BATCH_BYTES = MIB
-"""Of whole frames. The peer hears nothing until a batch has crossed, so batches grow only as the window does."""
+_UNREAD_TIMES = 30
+"""How much longer a write may take than a silence. The kernel takes megabytes at once, and on a slow link then none."""
 
 Frame = TypeVar("Frame", bound=Message)
 Pause = Callable[[int], float]
@@ -48,20 +40,6 @@ class Break(NamedTuple):
 
     reason: str
     code: grpc.StatusCode | None = None
-
-
-class _End(NamedTuple):
-    incoming: type[Message]
-    lanes: type[Lanes]
-
-
-_ENDS: dict[Callable[[], Any], _End] = {
-    pb.PlayRequest: _End(pb.Reply, RequestLanes),
-    pb.PlayResponse: _End(pb.Request, ReplyLanes),
-    pb.WorkRequest: _End(pb.Command, SlotLanes),
-    pb.WorkResponse: _End(pb.Report, SlotLanes),
-}
-"""By the kind of batch that it sends."""
 
 
 class Duplex(Protocol):
@@ -77,56 +55,43 @@ def heartbeat_for(timeout: float) -> float:
 
 
 class Stream(Generic[Frame]):
-    def __init__(self, duplex: Duplex, batch: Callable[[], Any], heartbeat: float, pause: Pause | None = None) -> None:
+    def __init__(self, duplex: Duplex, batch: type[Any], heartbeat: float, pause: Pause | None = None) -> None:
+        loop = asyncio.get_running_loop()
         self.heartbeat = heartbeat
         self.patience = PATIENCE
         self.missed = 0
         """Heartbeats since the peer was heard. Counted, not timed, so that our own pause is not held against it."""
         self._duplex = duplex
         self._batch = batch
-        self._incoming = _ENDS[batch].incoming
-        self._lanes = _ENDS[batch].lanes()
         self._pause = pause
         self._unsent: deque[Any] = deque()
         self._room = 0
         """Bytes that the last unsent batch may still take."""
         self._has_opened = False
-        self._early: list[Frame] | None = []
-        """Frames that wait for the peer's first batch. None once it has come."""
-        self._peer_takes_pieces = False
-        self._backlog = Backlog()
-        self._window = Window()
+        self._peer_takes_pieces: asyncio.Future[bool] = loop.create_future()
+        """Its first batch tells."""
         self._assembly = Assembly(MAX_MESSAGE_BYTES)
-        self._lag = Lag()
-        self._receipt: pb.Flow | None = None
-        """For the peer's last mark, until it is sent."""
         self._spoke = False
         self._finishing = False
         self._wake = asyncio.Event()
         self._drained = asyncio.Event()
-        self._broken: asyncio.Future[Break] = asyncio.get_running_loop().create_future()
+        self._broken: asyncio.Future[Break] = loop.create_future()
         self._sleep: asyncio.Timeout | None = None
 
     def send(self, frame: Frame, size: int = 0) -> None:
         """Queues a frame whose bulk is about `size` bytes. On a broken stream it is dropped."""
         if self._broken.done():
             return
-        if self._early is not None and self._has_opened:
-            self._early.append(frame)
-            return
-        self._has_opened = True
-        if size <= _SMALL_BYTES:
+        if size <= PIECE_BYTES:
             size = frame.ByteSize()  # a caller may not know of a long reason or list of names
-        lane = self._lanes.leaves(frame)
-        if (size > _SMALL_BYTES or self._backlog.lanes) and self._joins_backlog(lane, size):
-            self._backlog.add(lane, frame.SerializeToString())
-            self._wake.set()
-        else:
-            self._add_whole(frame, size)
+        if not self._unsent or size > self._room:
+            self._open_batch()
+        self._room -= size
+        self._unsent[-1].frames.append(frame)
 
     async def drain(self) -> bool:
-        """Waits until no large frame is left to leave. Returns whether the stream is still up."""
-        while self._backlog.lanes and not self._broken.done():
+        """Waits until no batch is queued. Returns whether the stream is still up."""
+        while self._unsent and not self._broken.done():
             self._drained.clear()
             await self._drained.wait()
         return not self._broken.done()
@@ -159,24 +124,12 @@ class Stream(Generic[Frame]):
         finally:
             self.cut("the stream was closed")
             self._unsent.clear()
-            self._backlog = Backlog()
             self._assembly = Assembly(MAX_MESSAGE_BYTES)
         return broken
 
-    def _joins_backlog(self, lane: Lane, size: int) -> bool:
-        return self._peer_takes_pieces and (size > _TINY_BYTES or self._backlog.holds_up(lane))
-
-    def _add_whole(self, frame: Frame, size: int) -> None:
-        if not self._unsent or size > self._room:
-            self._open_batch()
-        self._room -= size
-        self._unsent[-1].frames.append(frame)
-
     def _open_batch(self) -> None:
         self._unsent.append(self._batch())
-        self._room = _MAX_BATCH_BYTES
-        if self._peer_takes_pieces and self._window.size < _MAX_BATCH_BYTES:
-            self._room = max(_MIN_BATCH_BYTES, self._window.size)
+        self._room = PIECE_BYTES
         self._wake.set()
 
     async def _read(self, receive: Callable[[Any], None]) -> None:
@@ -196,97 +149,59 @@ class Stream(Generic[Frame]):
                 self.cut("the peer closed the stream")
                 return
             self.missed = 0
-            if self._early is not None:
-                self._meet_peer(self._early, takes_pieces=batch.HasField("flow"))
-            self._deliver(batch.frames, receive)
+            if not self._peer_takes_pieces.done():
+                self._peer_takes_pieces.set_result(batch.HasField("flow"))
             if batch.HasField("flow"):
-                self._deliver(self._take_flow(batch.flow), receive)
+                self._take_flow(batch)
+            for frame in batch.frames:
+                if self._broken.done() or self._finishing:
+                    break
+                receive(frame)
 
-    def _meet_peer(self, early: list[Frame], *, takes_pieces: bool) -> None:
-        self._early = None
-        self._peer_takes_pieces = takes_pieces
-        for frame in early:
-            self.send(frame)
-
-    def _deliver(self, frames: Iterable[Message], receive: Callable[[Any], None]) -> None:
-        for frame in frames:
-            if self._broken.done() or self._finishing:
-                return
-            self._lanes.arrived(frame)
-            receive(frame)
-
-    def _take_flow(self, flow: pb.Flow) -> list[Message]:
-        """Returns the frames that its pieces complete."""
-        if flow.mark:
-            self._receipt = pb.Flow(receipt=flow.mark, arrived_at=time.monotonic(), lag=self._lag.seconds)
-            self._lag.watch()
-            self._wake.set()
-        if flow.receipt:
-            self._window.received(flow, time.monotonic())
-            self._wake.set()
+    def _take_flow(self, batch: Any) -> None:
+        """Adds the frames that its pieces complete to its own."""
+        if batch.flow.mark:  # we ask for no receipts, but a peer that does would wait for ever
+            self._open_batch()
+            self._unsent[-1].flow.CopyFrom(pb.Flow(receipt=batch.flow.mark, arrived_at=time.monotonic()))
         try:
-            return [self._incoming.FromString(whole) for whole in self._assembly.add(flow.pieces)]
+            for frame in self._assembly.add(batch.flow.pieces):
+                batch.frames.add().ParseFromString(frame)
         except DecodeError as error:
             self.cut(str(error))
-            return []
 
     async def _write(self) -> None:
         while True:
             await self._wake.wait()
-            while self._unsent or self._receipt or self._has_pieces_due():
-                self._spoke = True
-                batch = self._next_batch()
-                pause = self._pause_after(batch)
+            while self._unsent:
+                batch = self._unsent.popleft()
+                pause = self._pause(len(batch.frames)) if self._pause and not self._unsent else 0
                 try:
-                    await self._duplex.write(batch)
+                    for message in await self._messages_for(batch):
+                        self._spoke = True
+                        await self._duplex.write(message)
                 except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
                     return  # the reader learns why
                 if pause:
                     await asyncio.sleep(pause)
-            if self._finishing and not self._backlog.lanes:
+            self._drained.set()
+            if self._finishing:
                 self.cut("the stream was finished")
                 return
             self._wake.clear()
 
-    def _pause_after(self, batch: Any) -> float:
-        if self._pause is None or self._unsent or self._backlog.lanes:
-            return 0
-        return self._pause(len(batch.frames))
-
-    def _has_pieces_due(self) -> bool:
-        return bool(self._backlog.lanes) and self._window.is_open
-
-    def _next_batch(self) -> Any:
-        batch = self._unsent.popleft() if self._unsent else self._batch()
-        if self._receipt:
-            batch.flow.CopyFrom(self._receipt)
-            self._receipt = None
-        if not self._window.marks:  # which tells the peer that we take pieces, and times the empty link
-            batch.flow.mark = self._window.mark(time.monotonic())
-        elif self._unsent:  # no piece may pass a whole frame of its lane
-            self._mark_full(batch)
-        elif self._has_pieces_due():
-            self._add_pieces(batch.flow)
-        return batch
-
-    def _mark_full(self, batch: Any) -> None:
-        if self._peer_takes_pieces:
-            now = time.monotonic()
-            self._window.sent(batch.ByteSize(), now)
-            batch.flow.mark = self._window.mark(now, is_pressed=True)
-
-    def _add_pieces(self, flow: pb.Flow) -> None:
-        now = time.monotonic()
-        size = self._backlog.fill(flow, self._window.batch_bytes(now))
-        if self._window.sent(size, now):
-            flow.mark = self._window.mark(now, is_pressed=bool(self._backlog.lanes))
-        if not self._backlog.lanes:
-            self._drained.set()
+    async def _messages_for(self, batch: Any) -> Iterable[Any]:
+        if not self._has_opened:
+            self._has_opened = True
+            batch.flow.SetInParent()  # which tells the peer that we take pieces
+        elif len(batch.frames) == 1 and batch.frames[0].ByteSize() > PIECE_BYTES and await self._peer_takes_pieces:
+            pieces = pieces_of(batch.frames[0].SerializeToString(), PIECE_BYTES)
+            return (self._batch(flow=pb.Flow(pieces=[piece])) for piece in pieces)
+        return [batch]
 
     async def _beat(self) -> None:
-        """Sends an empty batch when nothing else was sent, and gives up a peer that neither speaks nor reads."""
+        """Sends an empty batch when nothing else was sent, and gives up a peer that does not speak or does not read."""
         unread = 0
-        while max(self.missed, unread) < self.patience:
+        while self.missed < self.patience and unread < self.patience * _UNREAD_TIMES:
             self._spoke = False
             try:
                 async with asyncio.timeout(self.heartbeat) as self._sleep:

@@ -1,1 +1,1 @@
-"""The worker, which plays episodes, and the launchers that keep workers running."""
+"""The worker: a process that dials the broker and plays episodes."""

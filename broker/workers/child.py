@@ -7,12 +7,16 @@ import pickle
 import sys
 from dataclasses import replace
 
-from broker.console.logs import start_logging
-from broker.episodes import BrokerError
-from broker.workers.process import run_worker
+from broker.console.hash_seed import run_again_if_unseeded
 
 
 def main() -> None:
+    run_again_if_unseeded()
+    # Here, so that they are imported only once.
+    from broker.console.logs import start_logging
+    from broker.episodes import BrokerError
+    from broker.workers.run import run_worker
+
     try:
         assignment, scratch, logs = pickle.load(sys.stdin.buffer)
     except EOFError:  # the broker was killed as it started this process

@@ -1,15 +1,13 @@
 """What a worker tells the broker of the source that it has opened."""
 
 import logging
-import os
 
 from broker.console.text import describe
 from broker.episodes import MAX_BODY_BYTES, MIB, BrokerError, Catalog
+from broker.host.cpu import usable_cores
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec, pages
 from broker.wire.stream import Stream
-
-_LIMIT = f"{MAX_BODY_BYTES // MIB} MiB"
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +32,10 @@ class Offer:
 
     async def _ready(self, welcome: pb.Welcome, stream: Stream[pb.Report]) -> pb.Ready:
         self._catalog_digest = self._catalog_digest or await pages.digest_of(self._catalog)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        ready = pb.Ready(digest=self._digest, catalog_digest=self._catalog_digest, cores=cores)
-        if not welcome.wants_catalog:
-            return ready
-        if welcome.takes_pages:
+        ready = pb.Ready(digest=self._digest, catalog_hash=self._catalog_digest, cores=usable_cores())
+        if welcome.wants_catalog:
             await self._send_pages(stream)
             ready.catalog.CopyFrom(pages.encode_without_tasks(self._catalog))
-        elif not await pages.encode_whole(self._catalog, ready.catalog):
-            raise BrokerError(f"the tasks of {self._source} take over {_LIMIT}. Upgrade the broker, or split them.")
         return ready
 
     async def _send_pages(self, stream: Stream[pb.Report]) -> None:
@@ -51,8 +44,9 @@ class Offer:
             report = pb.Report(page=pb.Page(catalog_digest=self._catalog_digest, start=start, tasks=tasks))
             size = report.ByteSize()
             if size > MAX_BODY_BYTES:
-                task = f"{tasks[0].split}[{tasks[0].index}]"
-                raise BrokerError(f"task {task} of {self._source} takes over {_LIMIT}. Shorten its prompt.")
+                task = self._catalog.tasks[start].place
+                limit = f"{MAX_BODY_BYTES // MIB} MiB"
+                raise BrokerError(f"task {task} of {self._source} takes over {limit}. Shorten its prompt.")
             stream.send(report, size)
             if not await stream.drain():
                 return

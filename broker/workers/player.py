@@ -35,11 +35,12 @@ from broker.episodes import (
     Tool,
 )
 from broker.sources import BadArguments, Episode, Source, SourceFull
-from broker.sources.forks import end_if_fork
+from broker.sources.python.forked_children import end_if_fork
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
-from broker.workers.loop import ON_ESCAPE
-from broker.workers.soundness import sound_tools, sound_verdict
+from broker.workers.in_place import InPlace
+from broker.workers.process.loop import ON_ESCAPE
+from broker.workers.validation.results import validate_tools, validate_verdict
 
 log = logging.getLogger(__name__)
 
@@ -60,11 +61,12 @@ _WAITING = _Phase(Kind.ENVIRONMENT_ERROR, "the episode's background work")
 
 
 class Player:
-    def __init__(self, slot: int, source: Source, index: TaskIndex, send: Send) -> None:
+    def __init__(self, slot: int, source: Source, index: TaskIndex, in_place: InPlace | None, send: Send) -> None:
         self.closing_since: float | None = None
         self._slot = slot
         self._source = source
         self._index = index
+        self._in_place = in_place
         self._send = send
         self._episode: Episode | None = None
         self._tools: Sequence[Tool] = ()
@@ -80,6 +82,14 @@ class Player:
         self._phase = _DEPLOY
         self._task: asyncio.Task[None] | None = None
         """The task of `run`, from its first turn until the teardown."""
+
+    @property
+    def is_deployed(self) -> bool:
+        return self._episode is not None
+
+    @property
+    def is_scored(self) -> bool:
+        return self._outcome is not None and self._outcome.HasField("verdict")
 
     async def run(self, task: pb.Task) -> None:
         """Give this a task of its own. A `GeneratorExit` from a future can be survived only in a task's first frame."""
@@ -178,7 +188,7 @@ class Player:
     def _read_tools(self) -> bytes:
         assert self._episode
         self._tools = self._episode.tools
-        encoded, self._names = sound_tools(self._tools, self._index.catalog)
+        encoded, self._names = validate_tools(self._tools)
         return encoded
 
     async def _call(self, step: pb.Step) -> None:
@@ -205,8 +215,10 @@ class Player:
     async def _score(self, verify: pb.Verify) -> None:
         assert self._episode
         verdict = await self._episode.score(Answer(verify.reply, verify.request))
-        sound = sound_verdict(verdict, must_add_up=not self._index.catalog.whole_rows)
-        report = pb.Report(slot=self._slot, verdict=codec.encode_verdict(sound))
+        if self._in_place:
+            await self._in_place.refuse_if_edited()
+        verdict = validate_verdict(verdict, must_add_up=not self._index.catalog.whole_rows)
+        report = pb.Report(slot=self._slot, verdict=codec.encode_verdict(verdict))
         size = report.ByteSize()
         if size > MAX_BODY_BYTES:
             raise EpisodeFailed(Kind.TOO_LARGE, f"the verdict is over {MAX_BODY_BYTES // MIB} MiB.")

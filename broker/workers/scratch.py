@@ -1,8 +1,8 @@
 """A worker's folder, and cleaning up after a worker that could not.
 
-Every process that a worker starts carries its marks, and every file that its source makes is in its folder. Reaping
-kills what is marked or works in the folder, then removes the folder. Folders are made in a root, or in one of its
-spares if the root has no room.
+Every process that a worker starts carries its tags, and every file that its source makes is in its folder. Reaping
+kills what is tagged or works in the folder, removes the containers that the folder tells of, and only then the folder.
+Folders are made in a root, or in one of its spares if the root has no room.
 """
 
 import contextlib
@@ -22,7 +22,9 @@ from typing import NamedTuple, Self
 import psutil
 
 from broker.console.disks import has_room, is_private, make_spare, remove_empty_spares, spares_in_use, spares_of
-from broker.workers.marks import is_marked, marking
+from broker.sandbox.container.layers import remove_layers
+from broker.workers.cleanup.containers import remove_containers
+from broker.workers.cleanup.descendants import is_tagged, tagging
 
 _JANITOR_INTERVAL = 0.5
 
@@ -93,7 +95,7 @@ class Scratch:
         draft.write_text(json.dumps(record))
         draft.replace(self.folder / "owner.json")
 
-    def hand_to(self, pid: int, bundle: str, version: str = "") -> None:
+    def hand_to(self, pid: int, bundle: str, version: str) -> None:
         """As `create`, but a worker can do without the record, which only tells its successors of it."""
         with contextlib.suppress(OSError):
             self.create(pid, bundle, version)
@@ -130,13 +132,15 @@ class Scratch:
             still_dying = [process for process in found if _kill(process)]
             if not still_dying:
                 break
-        shutil.rmtree(self.folder, ignore_errors=True)
+        remove_layers(self.files)
+        if remove_containers(self.files):  # else the next start finds the folder, and tries again
+            shutil.rmtree(self.folder, ignore_errors=True)
 
     def _owns(self, process: psutil.Process) -> bool:
         try:
             if process.pid == os.getpid():
                 return False
-            if is_marked(process, self.worker_id):
+            if is_tagged(process, self.worker_id):
                 return True
             # A person's shell may be looking around in there.
             return Path(process.cwd()).is_relative_to(os.path.realpath(self.files)) and not process.terminal()
@@ -170,8 +174,7 @@ def self_cleaning(root: Path, worker_id: str) -> Iterator[Scratch]:
     janitor = [sys.executable, "-P", "-m", __name__, str(root), str(scratch.folder), str(worker)]
     with subprocess.Popen(janitor, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as process:
         try:
-            with marking(worker_id):
-                scratch.hand_to(worker, "")
+            with tagging(worker_id):
                 yield scratch
         finally:
             if os.getpid() == worker:  # and not a fork of it, on its way out

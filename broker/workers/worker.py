@@ -22,18 +22,20 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import tenacity
 
+from broker.console.options import split_address
 from broker.console.process import prepare_to_serve
-from broker.episodes import BrokerError, Kind, TaskIndex
+from broker.episodes import TEARDOWN_TIMEOUT, BrokerError, Kind, TaskIndex
+from broker.sandbox.cache import opening_deadline
 from broker.sources import Source
-from broker.sources.forks import end_if_fork
-from broker.sources.protocol import Aggregating, ServerDown
+from broker.sources.protocol import Aggregating, Sandboxed, ServerDown
+from broker.sources.python.forked_children import end_if_fork
 from broker.sources.spec import SourceSpec
 from broker.wire import broker_pb2 as pb
 from broker.wire import codec
@@ -41,14 +43,16 @@ from broker.wire.broker_pb2_grpc import BrokerServiceStub
 from broker.wire.channel import RECONNECT_WAIT, BrokerAbsent, Credentials, dial, explain
 from broker.wire.stream import Stream, heartbeat_for
 from broker.workers import version_files
+from broker.workers.in_place import InPlace
+from broker.workers.meter import Meter
 from broker.workers.offer import Offer
 from broker.workers.player import Player, logging_failure
-from broker.workers.signals import interrupt_after
-from broker.workers.soundness import sound_catalog
+from broker.workers.process.signals import interrupt_after
+from broker.workers.validation.results import validate_catalog
 
-TEARDOWN_TIMEOUT = 60.0
 WORN_TEARDOWN_TIMEOUT = 3.0
 """Seconds for the last teardowns of a worker that is worn out, which may well wait for what is stuck."""
+_USAGE_INTERVAL = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -72,9 +76,14 @@ class Assignment:
     """Empty for the bundle's current one."""
     shares_state: bool = False
     """It can read the broker's state folder."""
-    stands_in_for: int = 0
-    start_stand_in: Callable[[str, str], None] | None = None
+    parent: int = 0
+    """For a temporary worker, the process id of the one that started it."""
+    start_temporary: Callable[[str, str], None] | None = None
     """Given the bundle and a version. Only a worker that has it follows its bundle's versions."""
+
+    @property
+    def broker_host(self) -> str:
+        return "localhost" if self.broker.startswith("unix:") else split_address(self.broker)[0]
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,7 @@ class _Opened:
     source: Source
     index: TaskIndex
     offer: Offer
+    in_place: InPlace | None
 
 
 class Worker:
@@ -95,6 +105,7 @@ class Worker:
         self._assignment = assignment
         self._scratch = scratch
         self._players: dict[int, Player] = {}
+        self._meter = Meter(assignment.id, self._players.values())
         self._playing: dict[int, asyncio.Task[None]] = {}
         self._errands: set[asyncio.Task[None]] = set()
         """What it does for no episode."""
@@ -114,6 +125,10 @@ class Worker:
     @property
     def episodes(self) -> int:
         return len(self._players)
+
+    @property
+    def follows_host(self) -> bool:
+        return self._meter.is_heeded
 
     def wear_out(self, cause: str) -> None:
         if not self._leaving:
@@ -180,8 +195,8 @@ class Worker:
             self._welcomed = False
             join = pb.Join(worker=me.id, bundle=self.bundle, host=me.host, pid=os.getpid(), slots=me.slots)
             join.version = self._version
-            join.follows = me.start_stand_in is not None
-            join.stands_in_for = me.stands_in_for
+            join.follows = me.start_temporary is not None
+            join.stands_in_for = me.parent
             join.held.extend(self._players)
             stream.send(pb.Report(join=join))
             try:
@@ -210,8 +225,8 @@ class Worker:
                 player.close(time.monotonic())
             else:
                 player.take(command, kind)
-        elif kind == "start" and self._opened:
-            player = Player(slot, self._opened.source, self._opened.index, self._report)
+        elif kind == "start" and (opened := self._opened):
+            player = Player(slot, opened.source, opened.index, opened.in_place, self._report)
             self._players[slot] = player
             self._playing[slot] = asyncio.create_task(player.run(command.start))
             self._playing[slot].add_done_callback(lambda _: self._release(slot))
@@ -225,8 +240,12 @@ class Worker:
             self._run_errand(self._get_ready(command.welcome, self._stream))
         elif kind == "aggregate" and isinstance(self._source, Aggregating):
             self._run_errand(self._aggregate(self._source, command))
-        elif kind == "stand_in":
-            self._start_stand_in(command.stand_in)
+        elif kind == "measure" and self._stream:
+            self._run_errand(self._meter.look())
+            self._stream.send(pb.Report(load=self._meter.load()))
+        elif kind == "stand_in" and self._assignment.start_temporary:
+            with logging_failure("starting a temporary worker"):
+                self._assignment.start_temporary(self.bundle, command.stand_in)
         elif kind == "start_again":
             self.is_outdated = True
             self.stop()
@@ -246,13 +265,9 @@ class Worker:
         report = pb.Report(slot=command.slot, output=codec.encode_output(output))
         self._report(report, report.ByteSize())
 
-    def _start_stand_in(self, version: str) -> None:
-        assert self._assignment.start_stand_in
-        with logging_failure("starting a stand-in"):
-            self._assignment.start_stand_in(self.bundle, version)
-
     def _release(self, slot: int) -> None:
-        del self._players[slot], self._playing[slot]
+        self._meter.scored += self._players.pop(slot).is_scored
+        del self._playing[slot]
         self._report(pb.Report(slot=slot, closed=codec.SIGNAL))
 
     async def _close_slots(self, slots: list[int], patience: float) -> None:
@@ -274,12 +289,15 @@ class Worker:
 
     async def _get_ready(self, welcome: pb.Welcome, stream: Stream[pb.Report]) -> None:
         spec = SourceSpec(welcome.source, welcome.sandbox, welcome.reward, welcome.episode_api, welcome.sandbox_wait)
-        patience = asyncio.timeout(welcome.open_timeout)
+        spec = replace(spec, sandbox_options=welcome.sandbox_options)
+        patience = asyncio.timeout(None)
         try:
             if self._spec not in (None, spec):
                 raise BrokerError(f'the source of bundle "{welcome.bundle}" has changed. Start the worker again.')
             self._spec = spec
-            async with patience, self._opening:
+            async with self._opening, patience:
+                patience.reschedule(asyncio.get_running_loop().time() + welcome.open_timeout)
+                opening_deadline.set(patience)
                 self._opened = self._opened or await self._open(spec, welcome)
         except BaseException as error:
             end_if_fork(error)
@@ -294,6 +312,9 @@ class Worker:
             return
         self.opened.set()
         await self._close_slots(list(welcome.fenced), TEARDOWN_TIMEOUT)
+        if not (self._assignment.slots or self._opened.index.catalog.elsewhere):
+            await self._meter.look()
+            stream.send(pb.Report(load=self._meter.load()))
         if stream is self._stream:
             report = await self._opened.offer.ready_report(welcome, stream)
         if stream is self._stream:
@@ -301,22 +322,33 @@ class Worker:
             if self._leaving:
                 self.leave()
             self._report(report, report.ByteSize())
+            if isinstance(self._source, Sandboxed):
+                await self._report_sandboxes(self._source, stream)
+
+    async def _report_sandboxes(self, source: Sandboxed, stream: Stream[pb.Report]) -> None:
+        reported: Mapping[str, int] = {}
+        while stream is self._stream:
+            if (usage := source.sandbox_usage()) != reported:
+                self._report(pb.Report(sandboxes=pb.SandboxUsage(**usage)))
+                reported = usage
+            await asyncio.sleep(_USAGE_INTERVAL)
 
     async def _open(self, spec: SourceSpec, welcome: pb.Welcome) -> _Opened:
         me = self._assignment
-        spec = replace(spec, source=me.source or spec.source)
+        spec = spec.at(me.source) if me.source else spec
         place = self._scratch.absolute() / f"snapshot-{me.id}"
         found = version_files.find_here(spec, welcome, place, shares_state=me.shares_state)
         spec = found or await version_files.fetch(spec, welcome, place, me.broker, me.credentials)
-        digest = spec.digest()
+        in_place = None if spec.snapshot else InPlace.of(spec, self.wear_out)
+        digest = version_files.digest_to_report(in_place.spec if in_place else spec, welcome)
         sys.path[:] = map(os.path.abspath, sys.path)  # the source may change the working directory, and import later
-        source = spec.load(self._scratch)
+        source = spec.load(self._scratch, me.broker_host)
         catalog = await source.open()
         self._source = source
-        catalog = sound_catalog(catalog)
+        catalog = validate_catalog(catalog)
         offer = Offer(spec.source, digest, catalog)
         prepare_to_serve()
-        return _Opened(source, TaskIndex(catalog), offer)
+        return _Opened(source, TaskIndex(catalog), offer, in_place)
 
 
 async def _close(source: Source, patience: float) -> None:

@@ -5,7 +5,10 @@
 # Every node must see BUNDLE's folder, and have episode-broker on its PATH.
 #SBATCH --nodes=1
 #SBATCH --gpus-per-node=8
+#SBATCH --time=04:00:00
+# All of each node's cores, and all of its memory, which --exclusive alone does not give.
 #SBATCH --exclusive
+#SBATCH --mem=0
 set -euo pipefail
 set -m # each part gets a process group, so that one signal reaches all of it
 

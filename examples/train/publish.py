@@ -1,4 +1,4 @@
-"""Writes the table of docs/training.md and its plot again, from the saved results of four runs."""
+"""Writes the table of README.md and its plot again, from the saved results of four runs."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ from broker.episodes import BrokerError
 from examples.train.plot import draw
 from examples.train.results import Result, path_of
 
-_PAGE = Path(__file__).parents[2] / "docs/training.md"
+_PAGE = Path(__file__).with_name("README.md")
 _TABLE = re.compile(r"(?s)(?<=<!-- runs -->\n).*(?=<!-- /runs -->)")
 _HEADINGS = ("Run", "Before", "After", "Gain", "Rollouts", "Masked", "Hash of the weights", "Seconds")
 
@@ -20,7 +20,7 @@ def publish() -> None:
     rows = [_HEADINGS, ["---"] * len(_HEADINGS), *map(_cells, results)]
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     _PAGE.write_text(_TABLE.sub(f"{table}\n{faulty.faults}\n", _PAGE.read_text()))
-    draw(results, _PAGE.with_suffix(".png"))
+    draw(results, _PAGE.with_name("training.png"))
 
 
 def _load(seed: int, *, faults: bool) -> Result:

@@ -1,4 +1,4 @@
-"""What a run measured, as it is saved for the plot and the manual."""
+"""What a run measured, as it is saved for the plot and README.md."""
 
 import math
 from collections.abc import Sequence

@@ -56,7 +56,7 @@ def _train(servers: Servers, seed: int, with_faults: bool) -> Result:
 
     meanwhile = ", while workers and the broker are killed" if with_faults else ""
     console.print(f"Playing batches of {GROUP * len(rows)} rollouts{meanwhile}.")
-    console.print(f"Watch: .tools/train/bin/episode-broker status --watch --broker {servers.address}")
+    console.print(f"Watch the reward rise at {servers.page}")
     with _new_progress() as progress, killing(servers, seed) if with_faults else nullcontext() as kills:
         training = Training(model, servers.url, as_prompts(rows), seed, progress)
         before = training.measure("before")

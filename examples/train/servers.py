@@ -21,6 +21,7 @@ _BUNDLE = "guess"
 _BIN = Path(sys.executable).parent
 _PROJECT = Path(__file__).parents[2]
 _LISTENING = re.compile(r"listening on (\S+)\n")
+_PAGE = re.compile(r"the status page is at http://(\S+)/")
 
 
 class Servers:
@@ -30,11 +31,16 @@ class Servers:
         self._folder = folder
         self._state_dir = folder / "broker"
         self._replay = replay
+        self._web = "127.0.0.1:0"
         self._broker_stack = stack.enter_context(ExitStack())
         self.address = self._start_broker("127.0.0.1:0")
         serve = ["serve", f"--broker={self.address}", "--port=0", "--max-held=0"]
         self.facade = stack.enter_context(self._session("the facade", "gym-facade", serve))
         self.url = _listening(self.facade)
+
+    @property
+    def page(self) -> str:
+        return f"http://{self._web}/"
 
     def export_rows(self) -> list[Json]:
         arguments = ["export", _BUNDLE, str(self._folder), f"--broker={self.address}"]
@@ -66,13 +72,16 @@ class Servers:
             "serve",
             f"{_BUNDLE}={SOURCE}",
             f"--listen={address}",
+            f"--web={self._web}",
             f"--state-dir={self._state_dir}",
             f"--capacity={SLOTS}",
             f"--workers={_WORKERS}",
             "--replay" if self._replay else "--no-replay",
         ]
         self._broker = self._broker_stack.enter_context(self._session("the broker", "episode-broker", serve))
-        return _listening(self._broker)
+        address = _listening(self._broker)
+        self._web = _PAGE.findall(self._broker.output)[0]
+        return address
 
     def _session(self, name: str, command: str, arguments: list[str]) -> AbstractContextManager[Session]:
         return session(name, [_BIN / command, *arguments], self._folder / f"{name}.log", _PROJECT, os.environ)

@@ -1,4 +1,4 @@
-"""Writes an export's folder. A manifest of hashes tells our files from the user's, which are never lost silently."""
+"""Writes an export's folders. A manifest of hashes tells our files from the user's, which are never lost silently."""
 
 import hashlib
 import json
@@ -15,18 +15,30 @@ Content = str | Callable[[], Iterable[str]]
 """A file's text, or what makes it in pieces, the same each time. Rows may take gigabytes."""
 
 
-def write_folder(folder: Path, files: Mapping[str, Content], *, force: bool) -> None:
+def write_folders(folders: Mapping[Path, Mapping[str, Content]], *, force: bool) -> None:
     """Refuses before it writes anything. A file that only an earlier export had is removed, unless it was edited."""
     try:
-        earlier = _read_manifest(folder / MANIFEST, force)
-        hashes = {name: _hash(content) for name, content in sorted(files.items())}
-        present = {name: _hash_of_file(folder / name) for name in hashes | earlier if (folder / name).exists()}
-        edited = [name for name in hashes if present.get(name) not in (None, hashes[name], earlier.get(name))]
-        if edited and not force:
-            raise BrokerError(
-                f"exporting to {folder} would overwrite edits in {', '.join(edited)}. "
-                "Pass --force to lose them, or choose another --name."
-            )
+        writers = [_prepare(folder, files, force) for folder, files in folders.items()]
+        for write in writers:
+            write()
+    except OSError as error:
+        where = error.filename or "the export"
+        raise BrokerError(f"cannot write {where}: {error.strerror}. Choose another ROOT.") from None
+
+
+def _prepare(folder: Path, files: Mapping[str, Content], force: bool) -> Callable[[], None]:
+    """Checks the folder, and returns what writes it."""
+    earlier = _read_manifest(folder / MANIFEST, force)
+    hashes = {name: _hash(content) for name, content in sorted(files.items())}
+    present = {name: _hash_of_file(folder / name) for name in hashes | earlier if (folder / name).exists()}
+    edited = [name for name in hashes if present.get(name) not in (None, hashes[name], earlier.get(name))]
+    if edited and not force:
+        raise BrokerError(
+            f"exporting to {folder} would overwrite edits in {', '.join(edited)}. "
+            "Pass --force to lose them, or choose another --name."
+        )
+
+    def write() -> None:
         for name, content in files.items():
             if present.get(name) != hashes[name]:
                 _replace(folder / name, content)
@@ -34,8 +46,8 @@ def write_folder(folder: Path, files: Mapping[str, Content], *, force: bool) -> 
             if present.get(name) == earlier[name]:
                 (folder / name).unlink()
         _replace(folder / MANIFEST, json.dumps({"format": FORMAT, "files": hashes}, indent=2) + "\n")
-    except OSError as error:
-        raise BrokerError(f"cannot write {error.filename or folder}: {error.strerror}. Choose another ROOT.") from None
+
+    return write
 
 
 def _read_manifest(path: Path, force: bool) -> dict[str, str]:

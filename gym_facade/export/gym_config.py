@@ -1,11 +1,12 @@
 """Gym's config for one of its flows: the resources server, an agent and, from Gym 0.7, an environment server."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from gym_facade.export.gym_version import Gym
 from gym_facade.export.names import Names
+from gym_facade.export.server_block import PER_HOST_LIMIT, TOTAL_LIMIT
 from gym_facade.export.yaml_text import dump, literal
-from gym_facade.server_block import PER_HOST_LIMIT, TOTAL_LIMIT
 
 _LEGACY_RELAY = "legacy_agent"
 _TYPED_RELAY = "single_agent_turn"
@@ -15,8 +16,8 @@ _HEAD = f"""\
 {PER_HOST_LIMIT}: 0
 {TOTAL_LIMIT}: 0
 
-# The first block takes any option of `gym-facade serve`, such as `job` or `broker`.
-# With no `broker` it runs one for `source`, and `serve` holds any option of `episode-broker serve`.
+# A resources server's block takes any option of `gym-facade serve`, such as `job` or `broker`.
+# With no `broker` it runs one for `source` or `broker_config`, and `serve` holds options of `episode-broker serve`.
 """
 
 
@@ -27,28 +28,46 @@ def flows(server: str, gym: Gym) -> list[Names]:
     return [Names(server)]
 
 
-def gym_config(names: Names, gym: Gym, settings: dict[str, Any], roles: dict[str, str], max_steps: int) -> str:
+class Server(NamedTuple):
+    """One bundle's, with its agent."""
+
+    names: Names
+    settings: dict[str, Any]
+    roles: dict[str, str]
+    max_steps: int
+
+
+def gym_config(servers: Sequence[Server], gym: Gym, max_tries: int) -> str:
+    return _HEAD + "\n".join(block for server in servers for block in _blocks(server, gym, max_tries))
+
+
+def _blocks(server: Server, gym: Gym, max_tries: int) -> list[str]:
+    names, settings, roles, max_steps = server
     blocks = [
         _block(names.resources, "resources_servers", names.server, {"domain": "agent"} | literal(settings)),
-        _block(names.agent, "responses_api_agents", "simple_agent", _agent(names, roles, max_steps)),
+        _block(names.agent, "responses_api_agents", names.retry, _agent(names, roles, max_steps, max_tries)),
     ]
-    relay = _TYPED_RELAY if names.typed else _LEGACY_RELAY
-    if gym.has_environment_server(relay):
-        blocks.append(_block(names.environment, "environment_servers", relay, _environment(names)))
-    return _HEAD + "\n".join(blocks)
+    if names.typed:
+        blocks.append(_block(names.environment, "environment_servers", names.retry, _environment(names, max_tries)))
+    elif gym.has_environment_server(_LEGACY_RELAY):
+        blocks.append(_block(names.environment, "environment_servers", _LEGACY_RELAY, _relay(names)))
+    return blocks
 
 
 def _block(instance: str, kind: str, folder: str, values: dict[str, Any]) -> str:
     return dump({instance: {kind: {folder: {"entrypoint": "app.py"} | values}}})
 
 
-def _agent(names: Names, roles: dict[str, str], max_steps: int) -> dict[str, Any]:
+def _agent(names: Names, roles: dict[str, str], max_steps: int, max_tries: int) -> dict[str, Any]:
     agent: dict[str, Any] = {
         "resources_server": {"type": "resources_servers", "name": names.resources},
         "model_server": {"type": "responses_api_models", "name": "policy_model"},
         "max_steps": max_steps,
     }
-    if roles and not names.typed:
+    if names.typed:
+        return agent
+    agent["max_tries"] = max_tries
+    if roles:
         agent["datasets"] = [
             {"name": role, "type": role, "jsonl_fpath": f"{names.folder}/{names.rows(split)}", "license": "TBD"}
             for role, split in roles.items()
@@ -56,14 +75,16 @@ def _agent(names: Names, roles: dict[str, str], max_steps: int) -> dict[str, Any
     return agent
 
 
-def _environment(names: Names) -> dict[str, Any]:
-    environment: dict[str, Any] = {"agent_server": {"type": "responses_api_agents", "name": names.agent}}
-    if names.typed:
-        environment |= {
-            "resources_server": {"type": "resources_servers", "name": names.resources},
-            "resources_tool_transports": ["direct_http"],
-            # Gym has no defaults for these. They are the values in its own config.
-            "default_episode_timeout_seconds": 21600,
-            "cleanup_timeout_seconds": 180,
-        }
-    return environment
+def _relay(names: Names) -> dict[str, Any]:
+    return {"agent_server": {"type": "responses_api_agents", "name": names.agent}}
+
+
+def _environment(names: Names, max_tries: int) -> dict[str, Any]:
+    return _relay(names) | {
+        "resources_server": {"type": "resources_servers", "name": names.resources},
+        "resources_tool_transports": ["direct_http"],
+        "max_tries": max_tries,
+        # Gym has no defaults for these. They are the values in its own config.
+        "default_episode_timeout_seconds": 21600,
+        "cleanup_timeout_seconds": 180,
+    }

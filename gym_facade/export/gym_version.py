@@ -31,11 +31,6 @@ class Gym:
         """Gym 0.4 has no NEMO_GYM_EXTRA_ROOTS."""
         return self.in_checkout or self.series != "0.4"
 
-    @property
-    def is_from_before_masks(self) -> bool:
-        """NeMo RL 0.7.0 ships Gym 0.4, and never reads `mask_sample`."""
-        return self.series == "0.4"
-
 
 def check_version(version: str) -> str:
     if _series(version) not in SERIES:

@@ -1,13 +1,14 @@
-"""A whole config for NeMo RL's GRPO: a stock recipe, with only what this bundle needs changed."""
+"""A whole config for NeMo RL's GRPO: a stock recipe, with only what this export needs changed."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from gym_facade.export.names import Names
-from gym_facade.export.splits import TRAIN, VALIDATION, Splits
+from gym_facade.export.server_block import PER_HOST_LIMIT, TOTAL_LIMIT
+from gym_facade.export.splits import TRAIN, VALIDATION, Data
 from gym_facade.export.yaml_text import MISSING, dump, literal
-from gym_facade.server_block import PER_HOST_LIMIT, TOTAL_LIMIT
 
 SCRIPT = "examples/nemo_gym/run_grpo_nemo_gym.py"
 MODEL = "Qwen/Qwen3-4B-Instruct-2507"
@@ -21,16 +22,16 @@ _LEAST_STEPS = 100
 """The recipe trains for one epoch, which for a small bundle is one step."""
 
 
-def nemo_rl_config(names: Names, folder: Path, splits: Splits, replicas: int | None) -> str:
+def nemo_rl_config(names: Names, folder: Path, data: Mapping[str, Data], replicas: int | None) -> str:
     sections: dict[str, dict[str, Any]] = {
         "Start training from NeMo RL's checkout, where this recipe is. It asks for one node with 8 GPUs.": {
             "defaults": f"${{oc.env:PWD}}/{_RECIPE}"
         },
         "Another model may need another of vLLM's tool parsers.": {"policy": _policy()},
-        "NeMo RL drops a batch that the rows cannot fill.": {"grpo": _grpo(splits)},
-        "The rows are named in full, so export again if the folder moves.": {"data": _data(names, folder, splits)},
+        "NeMo RL drops a batch that the rows cannot fill.": {"grpo": _grpo(data)},
+        "The rows are named in full, so export again if the folder moves.": {"data": _data(names, folder, data)},
         "NeMo RL's limits on connections would beat those in Gym's config.": {"env": _env(names, folder, replicas)},
-        "Training resumes from whatever is in checkpoint_dir.": _outputs(names, splits),
+        "Training resumes from whatever is in checkpoint_dir.": _outputs(names, data),
     }
     return "\n".join(f"# {comment}\n{dump(table)}" for comment, table in sections.items())
 
@@ -44,23 +45,21 @@ def _policy() -> dict[str, Any]:
     }
 
 
-def _grpo(splits: Splits) -> dict[str, Any]:
-    rows = splits.count(TRAIN)
+def _grpo(data: Mapping[str, Data]) -> dict[str, Any]:
+    rows = data[TRAIN].rows if TRAIN in data else 0
     prompts = min(rows or _RECIPES_PROMPTS, _RECIPES_PROMPTS)
     grpo: dict[str, Any] = {"num_prompts_per_step": prompts}
     if rows:
         grpo["max_num_epochs"] = math.ceil(_LEAST_STEPS / (rows // prompts))
-    if VALIDATION not in splits.roles:
+    if VALIDATION not in data:
         grpo |= {"val_period": 0, "val_at_start": False, "val_at_end": False}
     return grpo
 
 
-def _data(names: Names, folder: Path, splits: Splits) -> dict[str, Any]:
-    data: dict[str, Any] = {TRAIN: {"data_path": MISSING}, VALIDATION: None}
-    for role, split in splits.roles.items():
-        data[role] = {"data_path": literal(str(folder / names.rows(split)))}
-    data["default"] = {"dataset_name": "NemoGymDataset", "processor": "nemo_gym_data_processor", "env_name": "nemo_gym"}
-    return data
+def _data(names: Names, folder: Path, data: Mapping[str, Data]) -> dict[str, Any]:
+    paths = {role: {"data_path": literal(str(folder / names.rows(each.split)))} for role, each in data.items()}
+    default = {"dataset_name": "NemoGymDataset", "processor": "nemo_gym_data_processor", "env_name": "nemo_gym"}
+    return {TRAIN: {"data_path": MISSING}, VALIDATION: None, **paths, "default": default}
 
 
 def _env(names: Names, folder: Path, replicas: int | None) -> dict[str, Any]:
@@ -72,9 +71,9 @@ def _env(names: Names, folder: Path, replicas: int | None) -> dict[str, Any]:
     return {"should_use_nemo_gym": True, "should_mask_flagged_samples": True, "nemo_gym": gym}
 
 
-def _outputs(names: Names, splits: Splits) -> dict[str, Any]:
+def _outputs(names: Names, data: Mapping[str, Data]) -> dict[str, Any]:
     checkpointing: dict[str, Any] = {"checkpoint_dir": f"results/{names.server}"}
-    if VALIDATION not in splits.roles:
+    if VALIDATION not in data:
         checkpointing["metric_name"] = None  # the recipe ranks checkpoints by their validation
     logger = {"log_dir": f"logs/{names.server}", "wandb_enabled": False, "tensorboard_enabled": True}
     return {"checkpointing": checkpointing, "logger": logger}

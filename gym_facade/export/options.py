@@ -1,5 +1,6 @@
 """What `gym-facade export` can be told."""
 
+import contextlib
 import json
 import re
 from typing import Annotated, Any
@@ -8,10 +9,10 @@ from pydantic import AfterValidator, BeforeValidator
 
 from broker.client.options import DialOptions
 from broker.console.options import Address, Name, Positive, option
+from broker.episodes import DEFAULT_MAX_STEPS
+from broker.sandbox.options import SandboxOptions
 from gym_facade.export.gym_version import DEFAULT_SERIES, SERIES, check_version
-from gym_facade.export.max_steps import DEFAULT_MAX_STEPS
-
-DEFAULT_INSTRUCTIONS = "Use your tools to act in this environment, and do as well as you can."
+from gym_facade.retry.rule import DEFAULT_MAX_TRIES
 
 _MAX_NAME = 64
 # It becomes a folder, a Python project and a key that Hydra must be able to override.
@@ -35,15 +36,31 @@ def _check_reset(text: str) -> str:
     return text
 
 
+def band_in(text: str) -> tuple[float, float]:
+    low, dots, high = (each.strip() for each in text.partition(".."))
+    with contextlib.suppress(ValueError):
+        band = float(low or "-inf"), float(high or "inf")
+        if dots and "..." not in text and band[0] <= band[1]:
+            return band
+    raise ValueError("it must be LOW..HIGH, such as 0.2..0.8")
+
+
+def _check_band(text: str) -> str:
+    band_in(text)
+    return text
+
+
 def server_name(bundle: str) -> str:
     """The nearest name to a bundle's that a server can have."""
     name = re.sub(r"[^A-Za-z0-9_-]+", "_", bundle)
     return (name if name[:1].isalpha() else f"env_{name}")[:_MAX_NAME]
 
 
-class ExportOptions(DialOptions):
+class ExportOptions(SandboxOptions, DialOptions):
     broker: Address = option("", "HOST:PORT", "the broker that the server dials (default: it runs one of its own)")
-    name: Annotated[str, AfterValidator(_check_name)] = option("", "NAME", "the server's name (default: the bundle's)")
+    name: Annotated[str, AfterValidator(_check_name)] = option(
+        "", "NAME", "the server's name (default: the bundle's, or the config's)"
+    )
     gym: Annotated[str, BeforeValidator(str), AfterValidator(check_version)] = option(
         "",
         "VERSION",
@@ -55,13 +72,23 @@ class ExportOptions(DialOptions):
         "", "JSON", "with --tasks: further arguments of each reset, as an object"
     )
     observe: bool = option(False, "", "with --tasks: offer the first observation as a tool, and not in the prompt")
+    learnable: str = option(
+        "", "ROLLOUTS", "train only on tasks whose rewards differ in this file, state folder or broker (HOST:PORT)"
+    )
+    band: Annotated[str, AfterValidator(_check_band)] = option(
+        "", "LOW..HIGH", "with --learnable: keep instead the tasks whose mean reward is in this band"
+    )
+    min_plays: Positive = option(4, "N", "with --learnable: keep any task with fewer scored rollouts")
     max_steps: Positive | None = option(
         None,
         "N",
         f"most calls of the model in a rollout (default: from the tasks' max_turns, else {DEFAULT_MAX_STEPS})",
     )
+    max_tries: Positive = option(DEFAULT_MAX_TRIES, "N", "most plays of a rollout that is masked, the first included")
     replicas: Positive | None = option(None, "N", "with --broker, have NeMo RL run Gym on this many nodes, as a shard")
-    sandbox: str = option("", "NAME", "for the server's own broker: where AgentEnv deploys, such as local or fork")
+    sandbox: str = option(
+        "", "NAME", "for the server's own broker: where AgentEnv deploys, such as local, container or fork"
+    )
     episode_api: bool = option(False, "", "for the server's own broker: play no AgentEnv task in the fast lane")
     reward: str = option("", "STEP", "for the server's own broker: the score that is the reward")
     capacity: Positive | None = option(None, "N", "for the server's own broker: most episodes at once")
@@ -77,10 +104,13 @@ class ExportOptions(DialOptions):
         return self._given("job", "mcp", *(DialOptions.model_fields if self.broker else ()))
 
     def for_own_broker(self) -> dict[str, Any]:
-        return self._given("sandbox", "episode_api", "reward", "capacity", "replay")
+        return self._given("sandbox", "episode_api", "reward", "capacity", "replay") | self.sandbox_settings()
 
     def for_seeds(self) -> dict[str, Any]:
         return self._given("instructions", "reset", "observe")
+
+    def for_learnable(self) -> dict[str, Any]:
+        return self._given("band", "min_plays")
 
     def _given(self, *names: str) -> dict[str, Any]:
         return self.model_dump(mode="json", include=set(names), exclude_defaults=True)

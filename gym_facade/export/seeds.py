@@ -9,24 +9,26 @@ import asyncio
 import datetime
 import itertools
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from broker.client import Client
 from broker.episodes import BrokerError, Catalog, Task, TaskIndex, Tool
-from broker.first_observation import (
+from broker.rows.first_observation import (
+    DEFAULT_INSTRUCTIONS,
     DIGEST,
     OBSERVE,
     RESET,
     digest_of,
     lists_tasks_without_prompts,
     observe_tool_among,
+    prompt_showing,
     reset_of,
 )
-from gym_facade.export.options import DEFAULT_INSTRUCTIONS, ExportOptions
+from gym_facade.export.options import ExportOptions
 from gym_facade.export.splits import TRAIN, VALIDATION
-from gym_facade.export.toolsets import Toolsets, play_each
+from gym_facade.export.toolsets import Toolsets
 
 TRAINING_ROWS_PER_VALIDATION_ROW = 10
 _VALIDATION_SEEDS_FROM = 1_000_000_000
@@ -35,34 +37,16 @@ _REPEATED_SEEDS = 16
 _CLOCK_TICK = 1.0
 """Seconds before a seed is played again, so that a time in its observation has changed."""
 _EMPTY = "{}"
+_PURPOSE = "for their first observations."
 
 NOT_SEEDED = "--tasks is for an OpenEnv server that lists no tasks with prompts"
 
 
-@dataclass(frozen=True)
-class Seeded:
-    tasks: Sequence[Task]
-    """With their prompts, and each with its row's own fields as its `row`."""
-    toolsets: Toolsets
-    notes: Sequence[str]
-
-
-async def seed_tasks(client: Client, bundle: str, catalog: Catalog, options: ExportOptions) -> Seeded:
+def _planned(catalog: Catalog, options: ExportOptions) -> list[Task]:
     if not catalog.whole_rows:
         raise BrokerError(f"{NOT_SEEDED}, and this source lists its own. Leave --tasks out.")
     if catalog.any_tool:
         raise BrokerError(f"{NOT_SEEDED}, and this source takes rows of its own. Leave --tasks out, and use those.")
-    seeds = _Seeds(client, bundle, _planned(catalog, options))
-    await seeds.play()
-    doubt = "--observe was given" if options.observe else await seeds.why_unsteady()
-    instructions = options.instructions or DEFAULT_INSTRUCTIONS
-    if doubt:
-        note = f"The rows offer an `{OBSERVE}` tool for the first observation, since {doubt}."
-        return Seeded([seeds.observing(task, instructions) for task in seeds.tasks], seeds.toolsets, [note])
-    return Seeded([seeds.showing(task, instructions) for task in seeds.tasks], seeds.toolsets, list(seeds.repeats()))
-
-
-def _planned(catalog: Catalog, options: ExportOptions) -> list[Task]:
     count = options.tasks or 0
     given = json.loads(options.reset or _EMPTY)
     if lists_tasks_without_prompts(catalog):
@@ -86,19 +70,30 @@ def _with_fields(task: Task, fields: dict[str, Any]) -> Task:
     return replace(task, row=json.dumps(json.loads(task.row or _EMPTY) | fields).encode())
 
 
-class _Seeds:
-    def __init__(self, client: Client, bundle: str, tasks: list[Task]) -> None:
-        self.tasks = tasks
+class Seeds:
+    def __init__(self, client: Client, bundle: str, catalog: Catalog, options: ExportOptions) -> None:
+        self.tasks = _planned(catalog, options)
+        """Each has its row's own fields as its `row`."""
         self.toolsets = Toolsets()
         self._client = client
         self._bundle = bundle
+        self._observe = options.observe
+        self._instructions = options.instructions or DEFAULT_INSTRUCTIONS
         self._first: dict[Task, str] = {}
 
-    async def play(self) -> None:
-        self.toolsets = await play_each(self.tasks, self._look)
+    async def play(self) -> list[str]:
+        """Gives the tasks their prompts and tools, leaves out those that fail, and returns notes for the user."""
+        await self.toolsets.play(self.tasks, self._look, _PURPOSE)
         self.tasks = [task for task in self.tasks if task in self.toolsets]
+        doubt = "--observe was given" if self._observe else await self._why_unsteady()
+        if doubt:
+            self.tasks = list(map(self._observing, self.tasks))
+            return [f"The rows offer an `{OBSERVE}` tool for the first observation, since {doubt}."]
+        notes = list(self._repeats())  # while the tasks are still the keys of `_first`
+        self.tasks = list(map(self._showing, self.tasks))
+        return notes
 
-    async def why_unsteady(self) -> str:
+    async def _why_unsteady(self) -> str:
         """The cause, or "" if each seed seems always to give one observation."""
         today = datetime.date.today()
         days = [str(today + datetime.timedelta(days)) for days in (-1, 0, 1)]  # the server may be in any time zone
@@ -109,27 +104,27 @@ class _Seeds:
         sample = itertools.islice(itertools.cycle(self.tasks), _REPEATED_SEEDS)
         originals = [task for task in sample for _ in range(2)]
         copies = {replace(task, split="again", index=index): task for index, task in enumerate(originals)}
-        await play_each(list(copies), self._look)
+        await Toolsets().play(list(copies), self._look, _PURPOSE)
         fields: set[str] = set()
         for copy in copies.keys() & self._first.keys():
             fields.update(_differing_fields(self._first[copy], self._first[copies[copy]]))
         return f"plays of one seed differed in {', '.join(sorted(fields))}" if fields else ""
 
-    def observing(self, task: Task, instructions: str) -> Task:
+    def _observing(self, task: Task) -> Task:
         tool = observe_tool_among(self.toolsets.of(task))
         assert tool
-        prompt = f"{instructions}\n\nCall `{tool.name}` first, to see the environment's first observation."
+        prompt = f"{self._instructions}\n\nCall `{tool.name}` first, to see the environment's first observation."
         return _with_fields(replace(task, prompt=prompt), {OBSERVE: True})
 
-    def showing(self, task: Task, instructions: str) -> Task:
+    def _showing(self, task: Task) -> Task:
         first = self._first[task]
         tools = self.toolsets.of(task)
         observe = observe_tool_among(tools)
         self.toolsets.add(task, [tool for tool in tools if tool is not observe])
-        prompt = instructions if first == _EMPTY else f"{instructions}\n\n{first}"
+        prompt = prompt_showing(first, self._instructions)
         return _with_fields(replace(task, prompt=prompt), {DIGEST: digest_of(first)})
 
-    def repeats(self) -> Iterator[str]:
+    def _repeats(self) -> Iterator[str]:
         distinct = len({self._first[task] for task in self.tasks})
         if distinct == 1 < len(self.tasks):
             yield (
@@ -144,10 +139,7 @@ class _Seeds:
             tools = await episode.tools()
             observe = observe_tool_among(tools)
             if observe is None:
-                raise BrokerError(
-                    f"{NOT_SEEDED}, and this source shows no first observation. Leave --tasks out, or if it is such "
-                    "a server, upgrade the broker and its workers."
-                )
+                raise BrokerError(f"{NOT_SEEDED}, and this source shows no first observation. Leave --tasks out.")
             output = await episode.call(observe.name)
         self._first[task] = output.text
         return tools

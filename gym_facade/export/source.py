@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from broker.episodes import BrokerError, choose_bundle
+from broker.episodes import BrokerError
 from broker.sources.spec import SourceKind, SourceSpec
 
 _SECRET = re.compile(r"://[^/]*@|\?")
@@ -19,19 +19,14 @@ def is_bare_name(spec: SourceSpec) -> bool:
 def is_installed(spec: SourceSpec) -> bool:
     """Whether it lives in a Python package, which only the user can name."""
     if spec.kind is SourceKind.PYTHON:
-        return not _is_in_working_directory(spec)
+        return not (spec.script or _is_in_working_directory(spec))
     return spec.kind is SourceKind.AGENTENV and not spec.folder
 
 
 def in_full(spec: SourceSpec) -> str:
     if not spec.folder and _NAMED.match(spec.source):
         raise BrokerError("export takes a SOURCE without NAME=. Name the server with --name.")
-    return str(spec.folder or spec.source)
-
-
-def served_as(spec: SourceSpec, bundles: list[str]) -> str:
-    """Its name among a broker's bundles: as it was given, or what a broker would call it by default."""
-    return choose_bundle(spec.source if spec.source in bundles else spec.default_name, bundles)
+    return spec.at(spec.folder).source if spec.folder else spec.source
 
 
 def block_keys(spec: SourceSpec, root: Path, server: Path) -> dict[str, str]:
@@ -48,7 +43,9 @@ def block_keys(spec: SourceSpec, root: Path, server: Path) -> dict[str, str]:
             "Serve it with `episode-broker serve`, and export with --broker."
         )
     if spec.folder:
-        return {"source": place(spec.folder)}
+        return {"source": spec.at(place(spec.folder)).source}
+    if spec.script:
+        return {"source": spec.at(place(Path(os.path.abspath(spec.script)))).source}
     if spec.kind is SourceKind.PYTHON and _is_in_working_directory(spec):
         return {"source": spec.source, "source_dir": place(Path.cwd())}
     return {"source": spec.source}

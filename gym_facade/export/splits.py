@@ -1,14 +1,19 @@
 """Which tasks to train on and which to validate on, as far as the names of a bundle's splits tell."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from broker.episodes import Catalog, Task, TaskIndex
+from broker.episodes import HELD_OUT, Catalog, Task, TaskIndex
 
 TRAIN = "train"
 VALIDATION = "validation"
 
-_HELD_OUT = ("validation", "valid", "val", "eval", "dev", "test")
-"""The first that a bundle has is validated on."""
+
+class Data(NamedTuple):
+    """What a run trains or validates on."""
+
+    split: str
+    rows: int
 
 
 class Splits:
@@ -22,7 +27,7 @@ class Splits:
         self.roles: dict[str, str] = {}
         """The split for `TRAIN` and the one for `VALIDATION`, where there is one."""
 
-        held_out = self._named(_HELD_OUT)
+        held_out = self._named(HELD_OUT)
         others = [split for split in self.tasks if split not in held_out]
         train = self._named([TRAIN])
         if train:
@@ -35,8 +40,17 @@ class Splits:
         if held_out:
             self.roles[VALIDATION] = held_out[0]
 
+    def of(self, role: str) -> list[Task]:
+        return self.tasks[self.roles[role]] if role in self.roles else []
+
     def count(self, role: str) -> int:
-        return len(self.tasks[self.roles[role]]) if role in self.roles else 0
+        return len(self.of(role))
+
+    def train_on(self, tasks: list[Task]) -> None:
+        if tasks:
+            self.tasks[self.roles[TRAIN]] = tasks
+        else:
+            del self.tasks[self.roles.pop(TRAIN)]
 
     @property
     def leaked(self) -> int:

@@ -8,7 +8,7 @@ import yaml
 from broker.episodes import BrokerError
 
 MISSING = "???"
-"""OmegaConf's mark for a value that the user must give."""
+"""How OmegaConf writes a value that the user must give."""
 
 
 class _Quoted(str):

@@ -1,4 +1,4 @@
-"""The full chaos run: failing links and processes, partitions, and batches of faulty rollouts."""
+"""The full chaos run: failing links and processes, partitions, batches of faulty rollouts, and containers."""
 
 import argparse
 import resource
@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from tests.chaos.batch import batch
+from tests.chaos.containers import in_containers
 from tests.chaos.faults import Failing
 from tests.chaos.healthy import Healthy
 from tests.chaos.isolated_run import COMMAND
@@ -39,12 +40,17 @@ def passes_in_batches(rollouts, seed):
     return not (plain.problems or replayed.problems)
 
 
+def passes_in_containers(rollouts, seed):
+    return not run("in containers, with replay", in_containers, rollouts=rollouts, seed=seed).problems
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="A size of 0 leaves those runs out.")
     parser.add_argument("--rollouts", type=int, default=10_000, help="with failing links and processes")
     parser.add_argument("--events", type=int, default=1000, help="rollouts with everyday events, and no failure")
     parser.add_argument("--across-hosts", type=int, default=1000, help="rollouts with partitions")
     parser.add_argument("--batch", type=int, default=4096, help="rollouts that are launched at once")
+    parser.add_argument("--containers", type=int, default=256, help="rollouts in containers, beside hogs")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -54,6 +60,7 @@ def main():
         passes_with_events_alone: options.events,
         passes_across_hosts: options.across_hosts,
         passes_in_batches: options.batch,
+        passes_in_containers: options.containers,
     }
     results = [passes(size, options.seed) for passes, size in sizes.items() if size]
     passed = all(results)

@@ -10,8 +10,7 @@ from broker.episodes import Kind
 from tests.chaos.run import Outcome
 from tests.chaos.troubled import BROKEN_TASKS, SOURCE
 from tests.counting import reward_for, row
-from tests.model import Model
-from tests.stack import gym_session, response, until, until_usage
+from tests.stack import Rollout, gym_session, response, until, until_usage
 
 ONE_IN = {
     "forking_grader": 16,
@@ -56,7 +55,7 @@ async def batch(stack, *, rollouts, seed, replay, outage_timeout=30):
     outcome = Outcome(faults=Counter(plan.fault for plan in plans if plan.fault))
 
     async def play_and_judge(session, number, plan):
-        model = await Model(session, facades[number % 2], row(plan.index)).seed()
+        model = await Rollout(session, facades[number % 2], row(plan.index)).seed()
         earned = await play(model, plan)
         if problem := judge(plan, earned, await model.verify(), outcome, replay):
             outcome.problems.append(f"rollout {number} ({plan.fault or 'no fault'}) {problem}")

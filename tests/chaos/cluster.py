@@ -62,7 +62,7 @@ class Cluster:
         return [worker for worker in (await self.status())["workers"] if worker["health"] == "ready"]
 
     async def until_at_rest(self):
-        """Until it has the workers that it began with: none is missing, a stand-in, or of an earlier version."""
+        """Until it has the workers that it began with: none is missing, temporary, or of an earlier version."""
 
         async def is_at_rest():
             status = await self.status()

@@ -1,12 +1,9 @@
 import subprocess
 
-import pytest
-
 from tests.chaos.isolated_run import COMMAND
 from tests.stack import ROOT
 
 
-@pytest.mark.servers
 def test_across_partitioned_hosts_every_rollout_ends_with_its_true_reward_or_a_mask():
     rollouts = "100"
     seed = "7"

@@ -21,7 +21,7 @@ async def close(self):
     print("loop", type(asyncio.get_running_loop()).__name__)
     sys.exit(3)
 
-Game.close = close
+Game.close = Guess.close = close
 """
 
 
@@ -48,7 +48,6 @@ def without_timings(lines):
     return [(label, re.sub(r"[\d,.]+ ms", "", text)) for label, text in lines]
 
 
-@pytest.mark.servers
 def test_the_workshop_reads_as_the_docs_show_it(check):
     command, *shown = re.search(r"\$ episode-broker check (.*?)```", DOCS, re.DOTALL)[1].splitlines()
     status, lines = check(*command.split(), cwd=ROOT)
@@ -56,14 +55,12 @@ def test_the_workshop_reads_as_the_docs_show_it(check):
     assert without_timings(lines) == without_timings(line.split(maxsplit=1) for line in shown)
 
 
-@pytest.mark.servers
 def test_a_bundle_whose_deploy_fails_gives_the_reason(tmp_path, check):
     status, lines = check(bundles.failing_deploy(tmp_path / "bundle"))
     assert (status, lines[-1][0]) == (1, "problem")
     assert "no counter is in stock" in lines[-1][1]
 
 
-@pytest.mark.servers
 def test_a_bundle_that_can_tell_the_lanes_apart_is_a_problem_unless_the_episode_api_is_chosen(tmp_path, check):
     bundle = bundles.workshop_copy(tmp_path / "bundle")
     an_agent_runs = "each.name == 'agentenv-proxy' for each in threading.enumerate()"
@@ -95,14 +92,17 @@ def test_the_documented_python_source_looks_deterministic_until_it_is_made_rando
 def test_a_python_source_that_raises_while_scoring_is_a_problem(tmp_path, check):
     (tmp_path / "guess.py").write_text(GUESS.replace("else 0.0", "else 1 / 0"))
     status, lines = check("python:guess:Guess", "--index=1")
-    assert (status, lines[-1]) == (1, ("problem", "score raised ZeroDivisionError: division by zero"))
+    problem = "the episode was masked (verifier_error): scoring raised ZeroDivisionError: division by zero"
+    assert (status, lines[-1]) == (1, ("problem", problem))
 
 
 def test_a_source_is_played_in_a_worker_whose_output_and_failed_closes_are_shown(tmp_path, check):
     (tmp_path / "guess.py").write_text(GUESS + IN_A_WORKER)
     status, lines = check("python:guess:Guess", "--index=1")
     assert ("loop", "WorkerLoop") in lines
-    assert (status, lines[-1]) == (1, ("problem", "an episode's close raised SystemExit: 3"))
+    problems = [text for label, text in lines if label == "problem"]
+    assert status == 1
+    assert problems == ["an episode's close raised SystemExit: 3", "the source's close raised SystemExit: 3"]
 
 
 def test_a_source_that_ends_its_process_is_a_problem(tmp_path, check):

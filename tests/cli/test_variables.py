@@ -9,9 +9,8 @@ from broker.cli.main import build_parser
 from broker.cli.worker import WorkerOptions
 from broker.client import Client, Credentials
 from broker.console.options import read_options
-from broker.console.other_configs import BROKER_KEYS, DIALLER_KEYS, SHARED_KEYS
 from broker.episodes import BrokerError
-from broker.settings import ServeOptions
+from broker.settings.options import ServeOptions
 from gym_facade import cli as facade_cli
 from gym_facade.options import FacadeOptions
 from tests.counting import SOURCE
@@ -143,8 +142,18 @@ def test_a_worker_presents_its_own_token_when_the_brokers_variables_name_both(op
     assert options(WorkerOptions, token_file="client", worker_token_file="worker").token_file.name == "worker"
 
 
-def test_the_keys_that_tell_configs_apart_are_the_real_settings():
-    brokers = set(ServeOptions.model_fields)
-    diallers = {*FacadeOptions.model_fields, *WorkerOptions.model_fields}
-    expected = (brokers - diallers, diallers - brokers, brokers & diallers)
-    assert expected == (BROKER_KEYS, DIALLER_KEYS, SHARED_KEYS), "add the setting to broker/console/other_configs.py"
+def test_a_facade_takes_only_the_way_to_the_broker_from_a_workers_config(options):
+    found = options(FacadeOptions, 'broker = "cpu-1:7500"\nbundle = "a"\nslots = 4')
+    assert (found.broker, found.bundle) == ("cpu-1:7500", "")
+
+
+def test_a_misspelt_key_in_the_brokers_config_is_refused_by_the_broker_and_stops_no_other_command(options):
+    config = 'listen = "127.0.0.1:7500"\ncapasity = 4'
+    assert options(WorkerOptions, config).broker == "127.0.0.1:7500"
+    with pytest.raises(BrokerError, match='Did you mean "capacity"'):
+        options(ServeOptions, config)
+
+
+def test_a_config_that_mixes_the_brokers_keys_with_a_facades_is_refused(options):
+    with pytest.raises(BrokerError, match='"capacity" is not a setting here'):
+        options(FacadeOptions, "port = 8000\ncapacity = 4")

@@ -26,23 +26,16 @@ def answer(world, worker):
 def test_it_takes_no_slot_and_counts_as_no_episode():
     world = ready_world(source=GYM_SERVER, capacity=1)
     world.step(world.rollout(), world.rollout())
-    before = world.core.status(0).bundles[0].usage
+    before = world.monitor.status(0).bundles[0].usage
     replies = ask(world)
     answer(world, world.workers[0])
     assert [reply.output.text for reply in replies] == ["of {}"]
-    assert world.core.status(0).bundles[0].usage == before
+    assert world.monitor.status(0).bundles[0].usage == before
 
 
 @pytest.mark.parametrize(("settings", "bundle"), [({}, ""), ({"source": GYM_SERVER}, "absent")])
 def test_without_a_gym_server_there_are_none_and_the_request_need_not_be_sent(settings, bundle):
     [reply] = ask(ready_world(**settings), whole=False, bundle=bundle)
-    assert reply.HasField("done")
-
-
-def test_a_worker_of_the_first_release_has_none():
-    world = ready_world(source=GYM_SERVER)
-    world.workers[0].aggregates = None
-    [reply] = ask(world)
     assert reply.HasField("done")
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from broker.workers.launcher import Health
+from broker.episodes import Health
 from tests.core.model.world import WORKER_TIMEOUT, World
 
 CLAIMS = {

@@ -43,7 +43,7 @@ def test_an_episode_that_its_source_turned_away_is_taken_back_as_queued():
 
     world.play(rollout)
     assert not rollout.masked
-    assert world.core.status(world.now).bundles[0].usage.replays == 0
+    assert world.monitor.status(world.now).bundles[0].usage.replays == 0
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import pytest
 
 from broker.episodes import Kind
-from broker.pool import attempts
 from broker.wire import broker_pb2 as pb
 from tests.core.model.world import ready_world
 
@@ -46,14 +45,21 @@ def test_a_retry_of_some_siblings_leaves_the_others_and_other_jobs_alone():
 
 
 @pytest.mark.parametrize("retry_has_ended", [False, True])
-def test_a_late_seed_of_an_earlier_attempt_takes_no_slot(retry_has_ended):
+def test_a_trainer_that_is_restored_from_before_a_retry_plays_the_earlier_attempt(retry_has_ended):
     world = ready_world(capacity=8)
-    retry = group(world, "a", 1)
+    retry = group(world, "a", 2)
     if retry_has_ended:
         world.play(*retry)
-    assert kinds(world, group(world, "a", 0)) == [Kind.CLOSED] * 4
+    assert kinds(world, group(world, "a", 0)) == [""] * 4
     assert kinds(world, retry) == [""] * 4
-    assert world.deploys == 4
+
+
+def test_a_restored_trainers_own_retry_ends_its_earlier_attempt():
+    world = ready_world(capacity=8)
+    world.play(*group(world, "a", 2))
+    restored = group(world, "a", 0)
+    assert kinds(world, group(world, "a", 1)) == [""] * 4
+    assert kinds(world, restored) == [Kind.CLOSED] * 4
 
 
 def test_a_resent_seed_of_the_same_attempt_ends_nothing():
@@ -76,10 +82,3 @@ def test_a_whole_batch_is_retried_at_once():
     assert set(kinds(world, retry)) == {""}
     assert set(kinds(world, first)) == {Kind.CLOSED}
     assert world.deploys == 256 + 4096
-
-
-def test_only_so_many_retries_are_remembered(monkeypatch):
-    monkeypatch.setattr(attempts, "MAX_REMEMBERED", 2)
-    world = ready_world(capacity=8)
-    world.play(*group(world, "a", 1))
-    assert kinds(world, group(world, "a", 0)) == ["", "", Kind.CLOSED, Kind.CLOSED]

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from broker.core.loop import EffectLoop
-from broker.episodes import Kind
+from broker.episodes import GYM_RESEND_PAUSE, Kind
 from broker.play.calls import CallLog
 from broker.play.effects import Write
 from broker.wire import broker_pb2 as pb
@@ -77,6 +77,17 @@ class Histories(RuleBasedStateMachine):
     def attempt(self, pick, plan, sibling, number):
         self.add(pick, plan, attempt=pb.Attempt(group="group", sibling=sibling, number=number))
 
+    @rule(pick=picks, calls=st.integers(0, 1), style=st.sampled_from([GYM, SEED_COOKIE]))
+    def seed_a_model_that_closes_its_episode(self, pick, calls, style):
+        self.add(pick, [1] * calls, style=style)
+        self.rollouts[-1].model_closes = True
+
+    @rule(pick=picks)
+    def score_anew(self, pick):
+        scored = (each for each in self.rollouts if each.verdict and not each.masked)
+        if self.replay and (rollout := choose(scored, pick)):
+            self.rollouts.append(rollout.recorded())
+
     @rule()
     def launch_a_batch_and_die(self):
         for _ in range(20):
@@ -105,8 +116,8 @@ class Histories(RuleBasedStateMachine):
     @rule(pick=picks, plan=plans)
     def restore_from_a_checkpoint(self, pick, plan):
         self.world.settle(working=False)  # which takes longer than any frame is in flight
-        idle = (each for each in self.rollouts if each.style is GYM and each.cookie and not each.request)
-        if rollout := choose(idle, pick):
+        idle = (each for each in self.rollouts if each.style is not NO_COOKIE and each.seeded and not each.request)
+        if (rollout := choose(idle, pick)) and not rollout.model_closes:
             rollout.restore(choose(rollout.checkpoints, pick // 5), plan)
 
     @rule(pick=picks)
@@ -124,8 +135,11 @@ class Histories(RuleBasedStateMachine):
         if rollout and after_reply:
             rollout.lose_reply = True
         elif rollout:
+            wire = rollout.facade.wire
+            has_arrived = wire in self.world.wires and not any(each.up for each in self.world.wires)
             rollout.lose_connection()
-            if rollout.cookie:  # a first call that overtakes the news of its drop runs twice, as the manual says
+            # A resend that overtakes its call, or the news of a first call's drop, may run twice, and is then masked.
+            if rollout.cookie and has_arrived:
                 rollout.facade = choose(self.world.facades, pick // 7)
 
     @rule(pick=picks, arriving=st.integers(0, 3))
@@ -158,6 +172,7 @@ class Histories(RuleBasedStateMachine):
         old = choose(self.world.facades, pick)
         self.world.end(old)
         new = self.world.add_facade(self.max_held)
+        self.world.now += GYM_RESEND_PAUSE
         for rollout in [each for each in self.rollouts if each.facade is old]:
             if rollout.request and rollout.style is not GYM:
                 self.rollouts.remove(rollout)  # it does not resend, so it has failed
@@ -200,7 +215,9 @@ class Histories(RuleBasedStateMachine):
             assert not (rollout.verdict and rollout.masked) or self.is_excused(rollout), rollout.verdict
 
     def is_excused(self, rollout):
-        own = {Kind.STALE_COOKIE} if rollout.was_restored else set()
+        own = {Kind.STALE_COOKIE, Kind.UNCERTAIN_CALL, Kind.DIVERGED} if rollout.was_restored else set()
+        if rollout.recorded_under and rollout.recorded_under.version != rollout.verdict.version:
+            own.add(Kind.DIVERGED)  # each edition's tool answers differently
         if rollout.was_closed or rollout.seed.HasField("attempt"):
             own.add(Kind.CLOSED)
         return rollout.masked in self.excuses | own
@@ -239,9 +256,9 @@ def run_a_resend_again(patch):
 def forget_teardowns_that_a_worker_missed(patch):
     connect = EffectLoop.connect_worker
 
-    def connect_worker(loop, worker, port):
+    def connect_worker(loop, worker, connection):
         loop._tear_down = lambda slot: None
-        connect(loop, worker, port)
+        connect(loop, worker, connection)
         del loop._tear_down
 
     patch.setattr(EffectLoop, "connect_worker", connect_worker)

@@ -28,7 +28,7 @@ def versions(rollouts):
 
 
 def playing(world, rollouts):
-    return [each for each in rollouts if not each.verdict and world.core._loop.episodes[each.id].pooled.slot]
+    return [each for each in rollouts if not each.verdict and world.core.loop.episodes[each.id].pooled.slot]
 
 
 def test_playing_queued_and_replayed_episodes_end_on_their_version_which_then_goes():
@@ -39,7 +39,7 @@ def test_playing_queued_and_replayed_episodes_end_on_their_version_which_then_go
     after = seeded(world, 2)
     world.kill_worker(world.workers[0])
     world.add_worker(version=old)
-    [status] = world.core.status(world.now).bundles
+    [status] = world.monitor.status(world.now).bundles
     assert (status.version, status.earlier_versions) == (new, {old: 4})
 
     world.play(*before, *after)
@@ -47,7 +47,7 @@ def test_playing_queued_and_replayed_episodes_end_on_their_version_which_then_go
     world.settle()
     assert (versions(before), versions(after)) == ({old}, {new})
     assert [worker.version for worker in world.workers] == [new]
-    assert world.core.status(world.now).bundles[0].usage.scored == 6
+    assert world.monitor.status(world.now).bundles[0].usage.scored == 6
 
 
 def test_the_versions_share_one_capacity_and_a_jobs_oldest_seed_goes_first():
@@ -57,7 +57,7 @@ def test_the_versions_share_one_capacity_and_a_jobs_oldest_seed_goes_first():
     rollouts += seeded(world, 5)
     world.reload(0)
     rollouts += seeded(world, 5)
-    [status] = world.core.status(world.now).bundles
+    [status] = world.monitor.status(world.now).bundles
     assert (status.capacity, status.usage.slots["active"], status.jobs[0].usage.queued) == (3, 3, 12)
     for turn, rollout in enumerate(rollouts):
         assert playing(world, rollouts) == rollouts[turn : turn + 3]

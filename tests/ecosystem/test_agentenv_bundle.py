@@ -15,7 +15,7 @@ from broker.workers.scratch import Scratch
 from examples.policy import Step, next_action
 from tests import bundles
 from tests.sources.rollouts import rows_of, without_tool
-from tests.stack import ROOT, Rollout, Stack, assert_masked, is_running, response, until, until_usage
+from tests.stack import ROOT, Rollout, Stack, assert_masked, is_running, until, until_usage
 from tests.upstreams import free_port
 
 
@@ -79,7 +79,7 @@ async def scripted(rollout):
     await rollout.seed()
     while not isinstance(action := next_action("", history), str):
         history.append(Step(*action, await rollout.call(*action)))
-    return await rollout.verify(response(action))
+    return await rollout.verify(rollout.transcript(action))
 
 
 async def test_a_failed_deploy_is_masked_with_its_reason_and_leaves_nothing(served, session):
@@ -119,7 +119,7 @@ async def test_a_wrong_answer_an_unknown_tool_and_bad_arguments_are_scored(serve
     ]
     for tool, arguments, told in mistakes:
         assert told in await rollout.call(tool, arguments)
-    reply = await rollout.verify(response("Booked value: 99"))
+    reply = await rollout.verify(rollout.transcript("Booked value: 99"))
     assert (reply["reward"], reply["mask_sample"], reply["scores"]) == (0, False, {"value": 0, "report": 0})
 
 
@@ -167,7 +167,7 @@ def worker_of(stack):
 async def test_a_broker_that_is_stopped_leaves_no_process_or_folder(stack, playing):
     broker, _, folders, processes = playing
     worker = worker_of(stack)
-    broker.signal(signal.SIGTERM)
+    broker.signal(signal.SIGINT)
     await broker.ended()
     assert are_gone(folders, {*processes, worker.pid})
 

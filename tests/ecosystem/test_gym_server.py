@@ -27,8 +27,7 @@ async def test_an_agent_that_never_seeds_is_scored_by_the_server(stack, tmp_path
         broker = await stack.broker("--capacity=2", source=f"steps=gym+{server.url}")
         status, said = await stack.run("gym-facade", "export", "steps", root, f"--broker={broker.address}")
         assert status == 0, said
-        for_simple_agent = config.read_text()
-        config.write_text(for_simple_agent.replace("    simple_agent:", f"    {AGENT}:"))
+        config.write_text(config.read_text().replace("    steps_retry:", f"    {AGENT}:"))
         with (
             scripted_model(lambda *_: call) as model,
             running_gym(root, [config], model, prebuilt=[folder, f"responses_api_agents/{AGENT}"]) as gym,

@@ -10,7 +10,7 @@ from examples.policy import Call
 from examples.real_gym import read_rows, running_gym
 from examples.scripted_model import scripted_model
 from tests.ecosystem.gym_runs import rewards
-from tests.fork.caches import shared_cache
+from tests.sandbox.fork.caches import shared_cache
 
 SERVER = "resources_servers/mail"
 QUERIES = {"invoice": "Find the invoice.", "lunch": "Find the lunch."}

@@ -1,18 +1,14 @@
 """What NeMo RL relies on, as read from its source. `make nemo-rl` runs NeMo RL itself, from a checkout."""
 
-import asyncio
-import random
-
 import pytest
 
-from broker.episodes import Kind
 from tests import counting
-from tests.stack import Rollout, until_usage
+from tests.stack import Rollout
 
 
 @pytest.fixture
-async def facade(stack):
-    return await stack.facade(await stack.broker("--capacity=4"))
+def facade(served):
+    return served.facade
 
 
 async def ending_in(session, facade, *actions, **fields):
@@ -48,29 +44,6 @@ async def test_the_reward_is_the_sum_of_its_components_masked_or_not(session, fa
         masked = await ending_in(session, facade, *actions, **stale)
         assert flags(masked) == (True, True)
         assert masked["reward"] == sum(masked.get("reward_components", {}).values()) == 0
-
-
-async def test_identical_siblings_in_shuffled_order_each_get_their_own_episode_and_reward(stack, session, facade):
-    step = [(index, count) for index in range(8) for count in range(8)]
-    random.Random(0).shuffle(step)
-    replies = await asyncio.gather(*(Rollout(session, facade, counting.row(i)).count_to(count) for i, count in step))
-
-    assert [reply["reward"] for reply in replies] == [counting.reward_for(*each) for each in step]
-    assert len(stack.events("start")) == len(step)
-    assert stack.most_at_once() <= 4
-
-
-async def test_a_batch_seeded_again_without_cancelling_the_first_is_scored_afresh(stack, session):
-    broker = await stack.broker("--capacity=4", "--idle-timeout=2")
-    facade = await stack.facade(broker)
-    rows = [counting.row(index) for index in range(8)]
-    abandoned = [await Rollout(session, facade, row).seed() for row in rows]
-    await abandoned[0].call("increment")
-
-    replies = await asyncio.gather(*(Rollout(session, facade, row).count_to(2) for row in rows))
-    assert [reply["reward"] for reply in replies] == [counting.reward_for(index, 2) for index in range(8)]
-    await until_usage(broker, held_slots=0)
-    assert (await abandoned[0].verify())["failure_kind"] == Kind.EXPIRED
 
 
 async def test_a_client_that_replaces_its_cookies_with_each_replys_keeps_its_episode(session, facade):

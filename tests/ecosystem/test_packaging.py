@@ -4,11 +4,13 @@ import importlib.metadata
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import tomllib
 import zipfile
+from statistics import fmean
 
 import pytest
 
@@ -16,7 +18,8 @@ from examples.real_gym import read_rows, running_gym
 from examples.scripted_model import scripted_model
 from tests import counting
 from tests.bundles import workshop_copy
-from tests.ecosystem.gym_runs import EVAL_TASKS, frozen, rewards, uv_cache
+from tests.ecosystem.gym_runs import EVAL_TASKS, Gate, frozen, kill_own_workers, rewards, tries, uv_cache
+from tests.evaluation.chat import bisect, tries_for
 from tests.stack import BIN, Rollout
 from tests.upstreams import ROOT, free_port
 
@@ -118,6 +121,31 @@ async def test_the_core_runs_on_python_3_11_and_our_floors_without_any_extra(sta
     assert verdict["reward"] == metrics["key_metrics"]["mean/reward"] == counting.reward_for(3, 2)
 
 
+@pytest.mark.parametrize("origin", ["a wheel", "a git URL"])
+async def test_the_readmes_first_commands_run_on_python_3_11(stack, away, wheel, repository, origin):
+    requirement = wheel if origin == "a wheel" else f"git+{repository.as_uri()}"
+    ours = install(stack.folder / "ours", requirement, python=">=3.11.4,<3.12") / "bin"
+    first_block = re.search(r"(?s)```sh\n(.*?)```", (ROOT / "README.md").read_text())[1]
+    _, *commands = (shlex.split(line, comments=True) for line in first_block.splitlines())
+    assert [command[1] for command in commands] == ["init", "eval", "export"]
+    outputs = []
+    with scripted_model(bisect) as model:
+        for program, *words in commands:
+            words = [model if word.startswith("http") else word.replace("~", str(stack.folder)) for word in words]
+            code, output = await stack.run(ours / program, *words, **away)
+            assert code == 0, output
+            outputs.append(output)
+    assert (
+        f"400 scored on 100 tasks, 0 masked\nreward   {fmean(1 / tries_for(n) for n in range(100)):.4g}" in outputs[1]
+    )
+    assert len(read_rows(stack.folder / "gym/resources_servers/guess/data/train.jsonl")) == 100
+
+    for kind in ("harbor", "bundle"):
+        assert (await stack.run(ours / "episode-broker", "init", kind, f"--kind={kind}", **away))[0] == 0
+        starter = ROOT / "broker/cli/starters" / kind
+        run("diff", "--recursive", "--exclude=__pycache__", starter, kind, cwd=stack.folder)
+
+
 @pytest.mark.parametrize("extra", ["agentenv", "ray"])
 async def test_a_missing_extra_is_named(stack, core, away, extra):
     needs = {
@@ -132,7 +160,8 @@ def make_gym_checkout(root, venv):
     """Gym's own package under a project that, like Gym's, keeps packages out of every server's environment."""
     (site,) = venv.glob("lib/*/site-packages")
     (gym,) = importlib.metadata.distributions(name="nemo-gym", path=[str(site)])
-    shutil.copytree(site / "nemo_gym", root / "nemo_gym")
+    for package in ("nemo_gym", "responses_api_agents/simple_agent"):
+        shutil.copytree(site / package, root / package)
     needs = [need for need in gym.requires if "extra ==" not in need]
     (root / "pyproject.toml").write_text(f"""
         [build-system]
@@ -152,7 +181,7 @@ def make_gym_checkout(root, venv):
     [("0.4.0", "2.55.1", True), ("0.5.1", "2.56.1", False)],  # as NeMo RL's release and its main branch lock them
     ids=["0.4.0, from a git URL into its checkout", "0.5.1, from a wheel"],
 )
-async def test_an_older_gym_builds_both_kinds_of_server_and_scores_the_eval_rows(
+async def test_an_older_gym_builds_both_kinds_of_server_and_scores_every_row_although_workers_die(
     stack, gym_version, ray_version, in_checkout, wheel, repository, reference
 ):
     folder = stack.folder
@@ -177,17 +206,23 @@ async def test_an_older_gym_builds_both_kinds_of_server_and_scores_the_eval_rows
 
     configs = [f"resources_servers/{name}/configs/{name}.yaml" for name in ("own", "shared")]
     rows = [row for name in ("own", "shared") for row in read_rows(root / f"resources_servers/{name}/data/eval.jsonl")]
+    with_stock_agent = (root / configs[1]).read_text().replace("    shared_retry:", "    simple_agent:")
+    (root / configs[1]).write_text(with_stock_agent)
+    gate = Gate()
     environment = pinned | {"PYTHONPATH": "", "XDG_STATE_HOME": str(folder / "state")}
     environment["PYTHONDONTWRITEBYTECODE"] = ""  # uv compiles nothing, so each process would do it all again
     with (
-        scripted_model() as model,
+        scripted_model(gate) as model,
         running_gym(root, configs, model, uv_cache(), venv=gym_venv, environment=environment) as gym,
     ):
-        rollouts = gym.collect(rows).rollouts
+        async with gate.holding(gym, rows) as collecting:
+            await kill_own_workers(gym, "own")
+        rollouts = (await collecting).rollouts
         built = frozen(gym.ground.venv_of("resources_servers/own"))
         left = gym.session.stop()
 
     assert rewards(rollouts[:8]) == rewards(rollouts[8:]) == reference
+    assert tries(rollouts) == [2] * 8 + [None] * 8
     assert not left
     assert (built["nemo-gym"]["version"], built["ray"]["version"]) == (gym_version, ray_version)
     assert ("editable_project_location" in built["nemo-gym"]) == in_checkout

@@ -5,7 +5,7 @@ Gym launches four exported servers, and builds the environments of the first two
 - `own` runs a broker of its own.
 - `shared` dials a broker that has the workshop as a folder.
 - `served` dials the same broker, which also has it behind `agent_env.openenv.build_app`.
-- `released` is a folder that the first release exported.
+- `released` is a folder that the first release exported, whose agent is Gym's own.
 
 The last test stops Gym. Older Gyms are in test_packaging.py.
 """
@@ -18,47 +18,23 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 
 import psutil
 import pytest
 import yaml
 
-from examples.policy import next_action
 from examples.real_gym import read_rows, running_gym
 from examples.scripted_model import scripted_model
+from gym_facade.export.names import Names
 from tests.bundles import workshop_copy
-from tests.ecosystem.gym_runs import EVAL_TASKS, frozen, rewards, uv_cache
+from tests.ecosystem.gym_runs import EVAL_TASKS, Gate, frozen, kill_own_workers, rewards, tries, uv_cache
 from tests.stack import Rollout, Stack, status, until, until_usage
 from tests.upstreams import ROOT, bundle_server
 
 pytestmark = pytest.mark.timeout(1200)
 
 SERVERS = ("own", "shared", "served", "released")
-
-
-class Gate:
-    """The scripted policy, which can be made to stop and think in the middle of its second turn."""
-
-    def __init__(self):
-        self.waiting = []
-        self.open = threading.Event()
-        self.open.set()
-
-    def __call__(self, prompt, history):
-        if history and history[-1][0] == "end_turn" and not self.open.is_set():
-            self.waiting.append(prompt)
-            self.open.wait()
-        return next_action(prompt, history)
-
-    @contextlib.contextmanager
-    def closed(self):
-        self.waiting.clear()
-        self.open.clear()
-        try:
-            yield
-        finally:
-            self.open.set()
+TYPED_ROUTE = "+environment_server_routes={own:own_typed_environment_server}"
 
 
 def processes_in(folder):
@@ -78,6 +54,7 @@ class World:
         self.gate = Gate()
         self.own_tmp = folder / "own-tmp"
         self.own_tmp.mkdir()
+        self.kept_runs = folder / "state/episode-broker/exported-servers"
         stock_tmp = folder / "stock-tmp"
         stock_tmp.mkdir()
         closing.callback(end_processes_in, stock_tmp)
@@ -109,6 +86,7 @@ class World:
             "PYTHONDONTWRITEBYTECODE": "",  # uv compiles nothing, so each process would do it all again
         }
         prebuilt = ["resources_servers/served", "resources_servers/released"]
+        prebuilt += [Names("own").agent_folder, Names("own").environment_folder, Names("shared").agent_folder]
         self.gym = closing.enter_context(
             running_gym(self.root, configs, model, uv_cache(), prebuilt=prebuilt, environment=environment)
         )
@@ -142,7 +120,7 @@ def legacy(world):
 def typed(world):
     rows = world.rows("own", "typed/eval")[:4]
     rows[-1]["task_id"]["task_id"] = rows[-1]["task_input"]["task_data"]["task_id"] = "day-99"
-    return world.gym.collect(rows, "+environment_server_routes={own:own_typed_environment_server}")
+    return world.gym.collect(rows, TYPED_ROUTE)
 
 
 def through(server, rollouts):
@@ -171,6 +149,7 @@ def test_a_masked_rollout_comes_through_with_both_flags(request, flow):
     masked = request.getfixturevalue(flow).rollouts[-1]
     assert (masked["mask_sample"], masked["instance_config"]["mask_sample"], masked["reward"]) == (True, True, 0)
     assert masked["failure_kind"] == "episode_broker:bad_row" and "day-99" in masked["failure_reason"]
+    assert masked["broker_tries"] == 1
 
 
 @pytest.mark.parametrize("flow", ["legacy", "typed"])
@@ -183,14 +162,21 @@ def test_aggregate_metrics_arrive_without_the_masked_rollout(request, flow):
     assert "mean/index" not in agent["key_metrics"]
 
 
+@pytest.mark.parametrize(("data", "routing"), [("eval", []), ("typed/eval", [TYPED_ROUTE])], ids=["legacy", "typed"])
+async def test_with_no_setting_every_rollout_is_scored_although_the_workers_die(world, reference, data, routing):
+    async with world.gate.holding(world.gym, world.rows("own", data)[:4], *routing) as collecting:
+        await kill_own_workers(world.gym, "own")
+
+    collected = await collecting
+    assert rewards(collected.rollouts) == {task: reference[task] for task in EVAL_TASKS[:4]}
+    assert tries(collected.rollouts) == [2] * 4
+    assert collected.metrics[0]["key_metrics"]["mean/broker_tries"] == 2
+
+
 async def test_rollouts_outlive_the_death_of_a_worker_an_openenv_server_and_the_servers_own_broker(world, reference):
     rows = [row for server in ("own", "shared", "served") for row in world.rows(server)[:2]]
     before = [await until_usage(world.broker, bundle, held_slots=0) for bundle in (0, 1)]
-    with world.gate.closed():
-        collecting = asyncio.create_task(asyncio.to_thread(world.gym.collect, rows))
-        await until(lambda: len(world.gate.waiting) == len(rows) or collecting.done(), "the second turn")
-        assert not collecting.done()
-
+    async with world.gate.holding(world.gym, rows) as collecting:
         (worker,) = (each["pid"] for each in (await status(world.broker))["workers"] if each["bundle"] == "shared")
         os.kill(worker, signal.SIGKILL)
         world.openenv.kill()
@@ -202,21 +188,24 @@ async def test_rollouts_outlive_the_death_of_a_worker_an_openenv_server_and_the_
     rollouts = (await collecting).rollouts
     assert rewards(rollouts).keys() == set(EVAL_TASKS[:2])
     assert [rollout["reward"] for rollout in rollouts] == [reference[row["task_id"]] for row in rows]
+    assert tries(rollouts) == [1] * len(rows)
     for bundle in (0, 1):
         after = await until_usage(world.broker, bundle, held_slots=0)
         assert after["replays"] - before[bundle]["replays"] >= 2
 
 
-async def test_when_gym_stops_the_servers_own_broker_leaves_nothing_behind(world, session):
+async def test_when_gym_stops_the_servers_own_broker_leaves_only_its_journal(world, session):
     async with session.get(f"http://127.0.0.1:{world.gym.head_port}/global_config_dict_yaml") as reply:
         config = yaml.safe_load(await reply.json())
     assert config["global_aiohttp_connector_limit_per_host"] == 0
     port = config["own_resources_server"]["resources_servers"]["own"]["port"]
     rollout = await Rollout(session, f"http://127.0.0.1:{port}", world.rows("own")[0]).seed()
     assert "jobs" in await rollout.call("view")
-    assert processes_in(world.own_tmp)
+    assert processes_in(world.kept_runs)
 
     assert not world.gym.session.stop()
 
-    await until(lambda: not processes_in(world.root) + processes_in(world.own_tmp), "the end of every process")
+    await until(lambda: not processes_in(world.root) + processes_in(world.kept_runs), "the end of every process")
     assert not [path for path in world.own_tmp.iterdir() if path.name.startswith(("episode-broker-", "eb-"))]
+    (journal,) = world.kept_runs.glob("own-*/journal.sqlite")
+    assert f"its journal is kept in {journal.parent}" in world.gym.session.output

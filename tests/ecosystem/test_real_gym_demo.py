@@ -43,13 +43,23 @@ def test_the_nemo_rl_check_says_what_it_needs(tmp_path):
         nemo_rl_check.find_gym(tmp_path)
 
 
+WORKSHOP, GUESS = "s_workshop_simple_agent", "s_guess_simple_agent"
+TRIES = f"{WORKSHOP}/broker_tries/mean"
+METRICS = {f"{WORKSHOP}/{name}/mean": 0.5 for name in ("value", "report", "reward")} | {f"{GUESS}/reward/mean": 0.25}
+JOINED = {
+    "mask_sample": [True, False, False, False, False],
+    "total_reward": [0, 1, 1, 1, 0.25],
+    "reward/value": [0, 0.8, 0.8, 0.8, 0],
+    "reward/report": [0, 0.2, 0.2, 0.2, 0],
+    "reward/rest": [0, 0, 0, 0, 0.25],
+}
 SOUND = {
-    "train_rows": 24,
+    "train_agents": [WORKSHOP] * 18 + [GUESS] * 6,
     "prompts_per_step": 24,
     "task_ids": ["a", "a", "b", "b"],
     "step": {"total_reward": [1, 1, 0.5, 0.5, 0], "mask_sample": [False] * 4 + [True]},
-    "joined": {"mask_sample": [True, False], "reward/value": [0, 0.8], "reward/report": [0, 0.2]},
-    "metrics": {"s_simple_agent/value/mean": 0.5, "s_simple_agent/report/mean": 1},
+    "joined": JOINED,
+    "metrics": METRICS | {TRIES: 1.5},
     "processes": 4,
     "processes_left": 0,
 }
@@ -59,10 +69,15 @@ SOUND = {
     ("fault", "claim"),
     [
         ({"prompts_per_step": 64}, "fill a step"),
+        ({"train_agents": [WORKSHOP, GUESS] * 12}, "its dataset"),
         ({"task_ids": ["a", "b", "a", "b"]}, "equal rewards"),
         ({"step": SOUND["step"] | {"mask_sample": [False] * 5}}, "bad row"),
-        ({"joined": SOUND["joined"] | {"reward/value": [0.8]}}, "joins the batch"),
-        ({"metrics": {}}, "among its metrics"),
+        ({"joined": JOINED | {"mask_sample": [False] * 5}}, "joins the batch"),
+        ({"joined": JOINED | {"total_reward": [0, 1, 1, 1, 1]}}, "add up"),
+        ({"joined": {name: column[:-1] for name, column in JOINED.items()}}, "in one batch"),
+        ({"metrics": SOUND["metrics"] | {f"{GUESS}/reward/mean": 0.5}}, "its own figures"),
+        ({"metrics": SOUND["metrics"] | {f"{WORKSHOP}/value/mean": 0}}, "among its metrics"),
+        ({"metrics": METRICS | {TRIES: 1}}, "played again"),
         ({"processes_left": 1}, "end with Gym"),
     ],
 )

@@ -13,12 +13,13 @@ import yaml
 from broker.cli.main import build_parser
 from broker.cli.rows import read_rows
 from broker.console.options import read_options
-from broker.settings import ServeOptions
+from broker.settings.options import ServeOptions
 from tests.bundles import WORKSHOP
 from tests.stack import BIN, Rollout, is_running, until
 from tests.upstreams import ROOT, free_port
 
 DEPLOY = ROOT / "examples" / "deploy"
+DOCKER_NETWORKS = 30
 
 # Runs a job of one node: it skips its own flags, and becomes the command.
 SRUN = """#!/bin/sh
@@ -47,6 +48,8 @@ def test_the_unit_starts_the_broker_with_real_flags_and_the_tokens_that_it_loads
     loaded = re.findall(r"^LoadCredential=([^:]+):", unit, re.MULTILINE)
     assert [options.token_file.name, options.worker_token_file.name] == loaded
     assert options.hand_over and "\nKillMode=process\n" in unit
+    assert "\nOOMPolicy=continue\n" in unit and "\nExecReload=" in unit
+    assert options.capacity < DOCKER_NETWORKS and "%d" not in unit  # which needs systemd 251
 
 
 def test_the_container_copies_what_exists_and_starts_the_broker_with_real_flags():
@@ -60,6 +63,12 @@ def test_the_container_copies_what_exists_and_starts_the_broker_with_real_flags(
     assert copied and all((ROOT / path).exists() for path in copied)
     assert json.loads(last["ENTRYPOINT"]) == ["episode-broker"] and options.listen.endswith(f":{last['EXPOSE']}")
     assert options.hand_over and options.replay and str(options.state_dir) == last["VOLUME"]
+
+
+def test_the_slurm_script_asks_for_whole_nodes_and_a_time_before_its_first_command():
+    header = (DEPLOY / "slurm.sh").read_text().partition("\nset ")[0]
+    asked = dict(re.findall(r"^#SBATCH --([\w-]+)=?(.*)", header, re.MULTILINE))
+    assert asked["exclusive"] == "" and asked["mem"] == "0" and asked["time"]
 
 
 @pytest.fixture
@@ -96,7 +105,7 @@ async def test_the_slurm_script_trains_through_a_killed_broker_and_then_ends_wha
     gym_config = yaml.safe_load((server / "configs/episodes_1.yaml").read_text())
     block = gym_config["episodes_1_resources_server"]["resources_servers"]["episodes_1"]
     facade = await stack.facade(block["broker"], f"--bundle={block['bundle']}", f"--token-file={block['token_file']}")
-    _, row = next(read_rows(server / "data/train.jsonl"))
+    _, row = read_rows(server / "data/train.jsonl")[0]
     rollout = await Rollout(session, facade, row).seed()
     viewed = await rollout.call("view")
 

@@ -9,8 +9,8 @@ import pytest
 from broker.client import Client
 from examples.ledger_policy import next_action
 from examples.policy import Step
-from tests.fork.caches import shared_cache
-from tests.fork.notebook import LEDGER
+from tests.sandbox.fork.caches import shared_cache
+from tests.sandbox.fork.notebook import LEDGER
 from tests.upstreams import ROOT
 
 generate = runpy.run_path(str(LEDGER / "generate.py"))

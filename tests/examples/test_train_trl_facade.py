@@ -15,8 +15,6 @@ from examples.train.servers import SLOTS, Servers
 from examples.train.trl_facade import Call, Turn, as_prompts, facade_reward, play_batch
 from tests.stack import until
 
-pytestmark = pytest.mark.servers
-
 LOGPROB = -0.5
 TURN = b"|"
 

@@ -94,7 +94,6 @@ def test_a_booking_against_the_rules_is_refused_with_the_reason(arguments, reaso
     assert list(shop.bookings) == ["a"]
 
 
-@pytest.mark.servers
 def test_the_source_gives_the_rewards_of_agentenvs_own_episode_api(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
     expected = {f"day-{seed:02}": policy_reward(seed) for seed in (0, 7, 19, 31)}

@@ -23,14 +23,14 @@ NEVER = object()
 def status_of(name, *, health="ready", draining=False, **bundle):
     """Of a broker with one bundle, and one worker."""
     return {
-        "bundles": [{"name": name, "retiring": False, "failing": ""} | bundle],
+        "bundles": [{"name": name, "retiring": False, "failing": "", "replay": False} | bundle],
         "workers": [{"bundle": name, "health": health}],
         "draining": draining,
     }
 
 
 class ScriptedBroker(contextlib.nullcontext):
-    """Stands where `Client` does. `answers[operation]` are used up in order, and an exception among them is raised."""
+    """A fake `Client`. `answers[operation]` are used up in order, and an exception among them is raised."""
 
     connected = True
 
@@ -92,13 +92,16 @@ class _ScriptedEpisode:
     async def verify(self, reply="", **options):
         return await self._broker.answer("verify", Verdict(1.0), **options)
 
+    async def verify_without_seed(self, bundle, job, row, reply, **options):
+        return await self._broker.answer("verify", Verdict(1.0), row=row, **options)
+
     async def close(self, by_model=False):
         await self._broker.answer("close", None, by_model=by_model)
 
     def give_up(self, failure=None, by_model=False):
         self._broker.note("give_up", failure=failure)
 
-    def doubt(self, step):
+    def doubt(self, request):
         self._broker.note("doubt")
 
 

@@ -5,15 +5,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from broker.episodes import MAX_NAME_LENGTH, Attempt
+from broker.rows.row import Row
 from broker.wire import codec
-from gym_facade.attempts import read_attempt
 from gym_facade.bodies import read_object
 
 
 def attempt_of(group="g", sibling=3, number=1):
     """Through JSON, which is where a huge number or a lone surrogate loses its identity."""
     row = {"_ng_group_id": group, "_ng_rollout_index": sibling, "_ng_group_attempt": number}
-    return read_attempt(read_object(json.dumps(row).encode()).fields)
+    return Row(*read_object(json.dumps(row).encode())).attempt
 
 
 def test_a_stamp_reads_the_same_after_a_data_frame_retyped_it():
@@ -22,9 +22,7 @@ def test_a_stamp_reads_the_same_after_a_data_frame_retyped_it():
 
 
 def test_a_row_that_names_no_attempt_is_the_first():
-    assert (
-        attempt_of(number=None) == read_attempt({"_ng_group_id": "g", "_ng_rollout_index": 3}) == attempt_of(number=0)
-    )
+    assert attempt_of(number=None) == Row({"_ng_group_id": "g", "_ng_rollout_index": 3}).attempt == attempt_of(number=0)
 
 
 @pytest.mark.parametrize("odd", [-1, 1.5, 2**64, "x", "", "9" * 5000, True, [0], {}], ids=lambda odd: repr(odd)[:20])

@@ -8,7 +8,7 @@ from uvicorn.server import ServerState
 
 from broker.client.episode import Step, TooManyHeld
 from broker.episodes import MAX_ARGUMENT_BYTES, MIB, Output
-from gym_facade.serve import server_config
+from gym_facade.server.processes import server_config
 from tests.gym_facade.scripted import NEVER, ScriptedBroker, app_over, with_middleware
 
 PIECE = 64 * 1024

@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import time
 from collections import Counter
 
 import aiohttp
+import pytest
 
 from broker.episodes import Kind
+from gym_facade.server.connection import _REPLY_GRACE
 from tests.counting import reward_for, row
 from tests.gym_facade.test_export_launched import launch
 from tests.proxy import Proxy
@@ -57,29 +60,58 @@ async def test_a_soft_limit_is_raised_and_nothing_is_said(stack, session):
     assert " warning " not in facade.output
 
 
-async def test_no_request_is_dropped_when_more_are_in_play_than_there_are_descriptors(stack):
+async def test_no_request_is_dropped_when_more_are_in_play_than_there_are_descriptors(stack, pauses):
     """Each rollout has a connection of its own, which it keeps open and does not resend on."""
     facade = await facade_under(stack, "-n 128", await stack.broker("--capacity=256"))
     async with contextlib.AsyncExitStack() as sessions:
 
         async def play(number):
-            session = Unforgiving(await sessions.enter_async_context(gym_session()))
+            session = Unforgiving(await sessions.enter_async_context(gym_session()), pauses)
             return await Rollout(session, facade, row(number % 32), headers=NOT_GYM).count_to(2, sleep=0.05)
 
         verdicts = await all_of(map(play, range(256)))
     assert [verdict["reward"] for verdict in verdicts] == [reward_for(n % 32, 2) for n in range(256)]
 
 
-class Unforgiving:
-    """A session on which a dropped request fails the test."""
+class Pauses:
+    """Whether this process has stood still for so long that a full facade may rightly take its callers for idle."""
 
-    def __init__(self, session):
+    def __init__(self):
+        self._ran_at = time.monotonic()
+        self._longest = 0
+
+    def was_long(self):
+        now = time.monotonic()
+        self._longest = max(self._longest, now - self._ran_at)
+        self._ran_at = now
+        return self._longest > _REPLY_GRACE / 2
+
+    async def watch(self):
+        while not self.was_long():
+            await asyncio.sleep(0.01)
+
+
+@pytest.fixture
+async def pauses():
+    watched = Pauses()
+    watching = asyncio.create_task(watched.watch())
+    yield watched
+    watching.cancel()
+
+
+class Unforgiving:
+    """A session on which a dropped request fails the test, unless the caller has paused."""
+
+    def __init__(self, session, pauses):
         self._session = session
+        self._pauses = pauses
 
     async def post(self, *arguments, **options):
         try:
             return await self._session.post(*arguments, **options)
         except aiohttp.ClientError as error:
+            if self._pauses.was_long():
+                raise
             raise AssertionError("a request was dropped") from error
 
 
@@ -97,12 +129,13 @@ async def test_idle_connections_make_way(stack, session):
         writer.close()
 
 
-async def test_callers_that_do_not_resend_are_masked_past_the_room_to_wait_and_the_rest_play(stack, session):
+async def test_callers_that_do_not_resend_are_masked_past_the_room_to_wait_and_the_rest_play(stack, session, pauses):
     broker = await stack.broker("--capacity=4")
     facade = await facade_under(stack, "-n 128", broker)
     stack.switch("hold-deploy")
     rollouts = [
-        asyncio.create_task(Rollout(Unforgiving(session), facade, headers=NOT_GYM).count_to(1)) for _ in range(128)
+        asyncio.create_task(Rollout(Unforgiving(session, pauses), facade, headers=NOT_GYM).count_to(1))
+        for _ in range(128)
     ]
     done, _ = await asyncio.wait(rollouts, timeout=PATIENCE, return_when=asyncio.FIRST_COMPLETED)
     assert_masked(done.pop().result(), Kind.QUEUE_TIMEOUT, "no file descriptor left")

@@ -11,9 +11,9 @@ import pytest
 from broker.cli.rows import read_rows
 from broker.client import Client
 from broker.episodes import Catalog, EpisodeFailed, Kind, Task, TaskIndex
-from broker.wire import codec, pages
-from broker.workers.soundness import sound_catalog
-from broker.workers.tasks import sound_task
+from broker.rows.row import Row
+from broker.workers.validation.results import validate_catalog
+from broker.workers.validation.tasks import validate_task
 from tests import bundles, counting, editable
 from tests.releases import RELEASES, Release
 from tests.sources.rollouts import TypedRollout
@@ -29,7 +29,7 @@ def index_of(*ids, **other_splits):
 
 
 def digest(**changes):
-    return sound_task(replace(TASK, **changes)).digest
+    return validate_task(replace(TASK, **changes)).digest
 
 
 def rows_in(path):
@@ -78,24 +78,10 @@ def test_a_digest_ignores_a_tasks_place_and_how_it_was_saved():
 
 
 def test_a_digest_survives_pandas_whatever_text_the_source_gave():
-    index = TaskIndex(sound_catalog(Catalog([Task("train", 0, digest="0042"), Task("train", 1, digest="1e5")])))
+    index = TaskIndex(validate_catalog(Catalog([Task("train", 0, digest="0042"), Task("train", 1, digest="1e5")])))
     lines = [json.dumps({"split": "train", "index": t.index, "task_digest": t.digest}) for t in index.catalog.tasks]
     frame = pd.read_json(io.StringIO("\n".join([*lines, '{"split": "train", "index": 0}'])), lines=True)
-    assert [index.find(Task.named_by(row)).digest for row in frame.to_dict("records")] == ["0042", "1e5", "0042"]
-
-
-async def test_with_a_catalog_from_a_released_worker_the_worker_that_plays_checks_the_digest():
-    workers_catalog = sound_catalog(Catalog([TASK]))
-    released_catalog = Catalog([TASK])
-    assert await pages.digest_of(released_catalog) == await pages.digest_of(workers_catalog)
-
-    def play(row_digest):
-        start = codec.encode_reference(TaskIndex(released_catalog).find(Task("train", 0, digest=row_digest)))
-        return TaskIndex(workers_catalog).find(codec.decode_task(start))
-
-    assert play(digest()) is play("") is TASK
-    with pytest.raises(EpisodeFailed, match=CHANGED):
-        play(digest(prompt="The old one."))
+    assert [index.find(Row(row).task).digest for row in frame.to_dict("records")] == ["0042", "1e5", "0042"]
 
 
 async def test_after_an_edit_only_the_changed_tasks_rows_are_masked(stack, session):
@@ -165,6 +151,6 @@ async def test_a_released_export_still_plays_and_can_be_exported_over(served, st
 
     assert code == 0, output
     new_row = rows_in(path)[3]
-    assert new_row.keys() - old_row.keys() == {"task_digest"}
+    assert new_row.keys() == old_row.keys()
     for row in (old_row, new_row):
         assert (await Rollout(session, served.facade, row).count_to(1))["reward"] == counting.reward_for(3, 1)

@@ -13,15 +13,14 @@ from broker.episodes import BrokerError, Catalog, Output, Task, Tool, Verdict
 from broker.sources import Episode, Source
 from broker.sources.spec import SourceSpec
 from examples.real_gym import read_rows
-from gym_facade.export.folder import write_folder
-from gym_facade.export.gym_config import gym_config
+from gym_facade.export.folder import write_folders
+from gym_facade.export.gym_config import Server, gym_config
 from gym_facade.export.gym_version import Gym
 from gym_facade.export.names import Names
 from gym_facade.export.options import server_name
-from gym_facade.export.package_url import package_url, recorded_url
-from gym_facade.export.project import project_files
-from gym_facade.export.sample import MAX_TURNS
+from gym_facade.export.project import package_url, project_files, recorded_url
 from gym_facade.export.source import block_keys
+from gym_facade.export.toolsets import MAX_TURNS
 from tests import bundles, counting
 from tests.upstreams import ROOT, free_port
 
@@ -192,21 +191,26 @@ async def test_a_second_export_gives_the_same_bytes_and_never_loses_an_edit_sile
 async def test_an_export_for_an_older_gym_replaces_the_first_releases_folder_without_force(stack, export, root):
     folder = shutil.copytree(ROOT / "tests/gym_facade/fixtures/export-1", root / "resources_servers/released")
     broker = f"--broker={(await stack.broker()).address}"
-    output = await export("Counting", broker, "--name=released", "--gym=0.5.1", "--max-steps=7", "--replicas=3")
+    limits = ["--max-steps=7", "--max-tries=2"]
+    output = await export("Counting", broker, "--name=released", "--gym=0.5.1", *limits, "--replicas=3")
 
     assert not [name for name in contents(folder) if "typed" in name]
     assert "typed" not in output and "cannot reach" in output
     config = OmegaConf.load(folder / "configs/released.yaml")
     assert "released_environment_server" not in config
-    assert config.released_simple_agent.responses_api_agents.simple_agent.max_steps == 7
+    agent = config.released_simple_agent.responses_api_agents.released_retry
+    assert (agent.max_steps, agent.max_tries) == (7, 2)
+    assert sorted(os.listdir(root)) == ["resources_servers", "responses_api_agents"]
     assert OmegaConf.load(folder / "nemo_rl.yaml").env.nemo_gym.shards[0].replicas == 3
     assert [row["index"] for row in read_rows(folder / "data/train.jsonl")] == list(range(4, counting.TASKS))
 
 
-@pytest.mark.parametrize(("gym", "warned"), [("0.4", True), ("0.5", False)])
-async def test_an_export_for_the_nemo_rl_that_ignores_masks_says_so(export, gym, warned):
-    output = await export("python:tests.counting:Counting", f"--gym={gym}")
-    assert ("ignores masks" in output) == warned
+def test_an_edit_in_one_folder_keeps_every_folder_from_being_written(tmp_path):
+    (tmp_path / "agent").mkdir()
+    (tmp_path / "agent/app.py").write_text("mine")
+    with pytest.raises(BrokerError, match="agent would overwrite edits"):
+        write_folders({tmp_path / name: {"app.py": "ours"} for name in ("server", "agent")}, force=False)
+    assert contents(tmp_path) == {"agent/app.py": b"mine"}
 
 
 async def test_a_token_is_used_and_never_written(stack, export, root):
@@ -271,20 +275,20 @@ async def test_odd_splits_and_prompts_stay_text_inside_the_folder(export, root):
     rows = [read_rows(path)[0] for path in folder.glob("data/*.jsonl") if path.stem != "train"]
     assert sorted(row["split"] for row in rows) == sorted(splits)
     assert {row["responses_create_params"]["input"][0]["content"] for row in rows} == {prompt}
-    assert len(contents(root)) == len(contents(folder))
+    assert all(name.startswith("resources_servers/Shaped/data/") for name in contents(root) if name.endswith(".jsonl"))
     assert "${" not in (folder / "configs/Shaped.yaml").read_text() and "\x1b" not in output
 
 
 @pytest.mark.parametrize("text", ["1e3", "no", "a: b\n# c", "é\\", "$HOME {x}"])
 def test_a_setting_reaches_gym_as_the_text_that_it_was(text, root):
-    loaded = OmegaConf.create(gym_config(Names("on"), Gym("0.7", root), {"job": text}, {}, 1))
+    loaded = OmegaConf.create(gym_config([Server(Names("on"), {"job": text}, {}, 1)], Gym("0.7", root), 1))
     assert loaded["on_resources_server"].resources_servers["on"].job == text
 
 
 @pytest.mark.parametrize("text", ["${oc.env:HOME}", "???"])
 def test_a_setting_that_gym_would_interpolate_is_refused(text, root):
     with pytest.raises(BrokerError, match="would not read"):
-        gym_config(Names("s"), Gym("0.7", root), {"serve": {"reward": text}}, {}, 1)
+        gym_config([Server(Names("s"), {"serve": {"reward": text}}, {}, 1)], Gym("0.7", root), 1)
 
 
 @pytest.mark.parametrize(
@@ -302,9 +306,9 @@ def test_default_names_are_ones_that_gym_accepts():
 
 
 def test_files_that_an_export_no_longer_has_go_unless_they_were_edited(tmp_path):
-    write_folder(tmp_path, {"kept": "1", "stale": "1", "edited": "1"}, force=False)
+    write_folders({tmp_path: {"kept": "1", "stale": "1", "edited": "1"}}, force=False)
     (tmp_path / "edited").write_text("mine")
-    write_folder(tmp_path, {"kept": "2"}, force=False)
+    write_folders({tmp_path: {"kept": "2"}}, force=False)
     assert {name: text for name, text in contents(tmp_path).items() if name != "export.json"} == {
         "kept": b"2",
         "edited": b"mine",
@@ -323,16 +327,16 @@ def test_files_that_an_export_no_longer_has_go_unless_they_were_edited(tmp_path)
 def test_a_folder_that_is_not_ours_is_left_as_it_is_unless_forced(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with pytest.raises(BrokerError, match=cause):
-        write_folder(tmp_path, {"a": "", "app.py": "ours"}, force=False)
+        write_folders({tmp_path: {"a": "", "app.py": "ours"}}, force=False)
     assert contents(tmp_path) == {name: text.encode()}
-    write_folder(tmp_path, {"app.py": "ours"}, force=True)
+    write_folders({tmp_path: {"app.py": "ours"}}, force=True)
     assert (tmp_path / "app.py").read_text() == "ours"
 
 
 def test_a_root_that_is_a_file_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(BrokerError, match=r"Not a directory\. Choose another ROOT"):
-        write_folder(tmp_path / "file" / "server", {"app.py": ""}, force=False)
+        write_folders({tmp_path / "file" / "server": {"app.py": ""}}, force=False)
 
 
 GIT = {"vcs_info": {"vcs": "git", "commit_id": "abc", "requested_revision": "main"}}
@@ -351,7 +355,8 @@ GIT = {"vcs_info": {"vcs": "git", "commit_id": "abc", "requested_revision": "mai
     ],
 )
 def test_the_package_is_installed_from_where_it_came_without_credentials(root, record, url):
-    project = tomllib.loads(project_files("s", Gym("0.7", root), recorded_url(json.dumps(record)))["pyproject.toml"])
+    files = project_files("s", "module", Gym("0.7", root), recorded_url(json.dumps(record)))
+    project = tomllib.loads(files["pyproject.toml"])
     assert project["project"]["dependencies"] == ["nemo-gym", f"episode-broker @ {url}"]
 
 

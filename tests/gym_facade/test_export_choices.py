@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
-from broker.episodes import BrokerError, Catalog, Task
+from broker.episodes import DEFAULT_MAX_STEPS, BrokerError, Catalog, Task
+from broker.sources.max_steps import bundles_max_steps
 from gym_facade.export.gym_config import flows
 from gym_facade.export.gym_version import check_version, choose_gym
-from gym_facade.export.max_steps import DEFAULT_MAX_STEPS, bundles_max_steps
 from gym_facade.export.names import Names
 from gym_facade.export.nemo_rl_config import nemo_rl_config
 from gym_facade.export.next_steps import next_steps
-from gym_facade.export.splits import Splits
+from gym_facade.export.splits import Data, Splits
 
 
 def checkout(root, minor, *environment_servers):
@@ -31,12 +31,16 @@ def splits_of(**names):
     return Splits(Catalog(tasks))
 
 
+def data_of(splits):
+    return {role: Data(split, splits.count(role)) for role, split in splits.roles.items()}
+
+
 def trained_on(splits):
     return [(task.split, task.index) for task in splits.tasks[splits.roles["train"]]]
 
 
 def nemo_rl(splits, replicas=None):
-    return OmegaConf.create(nemo_rl_config(Names("s"), Path("/a: b"), splits, replicas))
+    return OmegaConf.create(nemo_rl_config(Names("s"), Path("/a: b"), data_of(splits), replicas))
 
 
 @pytest.mark.parametrize(("asked", "series"), [("", "0.7"), ("0.4", "0.4"), ("0.5.1", "0.5"), ("V0.6.0", "0.6")])
@@ -82,7 +86,7 @@ def test_a_root_that_an_older_gym_would_hand_to_a_shell_is_refused(tmp_path):
 
 def test_the_training_command_tells_nemo_rl_where_the_server_is_if_it_can_be_told(tmp_path):
     def told(version):
-        return next_steps([Names("s")], choose_gym(version, tmp_path), splits_of(all="ab"))
+        return next_steps([Names("s")], [Names("s")], choose_gym(version, tmp_path), data_of(splits_of(all="ab")))
 
     assert f"NEMO_GYM_EXTRA_ROOTS={tmp_path} uv run" in told("0.5")
     assert "uv run" not in told("0.4") and "export into" in told("0.4")

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import re
 import shlex
 import signal
 import sys
@@ -13,10 +15,10 @@ import pytest
 import yaml
 
 from broker.episodes import BrokerError
-from gym_facade.export.folder import write_folder
+from gym_facade.export.folder import write_folders
+from gym_facade.export.own_broker import build_venv, serve_arguments
+from gym_facade.export.server_block import ServerBlock
 from gym_facade.options import FacadeOptions
-from gym_facade.own_broker import build_venv, serve_arguments
-from gym_facade.server_block import ServerBlock
 from tests import counting
 from tests.stack import BIN, Rollout, is_running, status, until
 from tests.upstreams import ROOT, free_port
@@ -61,10 +63,11 @@ AS_UNDER_RAY = "exec env --block-signal=INT {} app.py"
 def launch(stack, name, *, shell="", top=None, **changes):
     """As `gym env start` does: in the server's folder, with the config in two variables."""
     folder = stack.folder / "resources_servers" / name
-    folder.mkdir(parents=True)
-    (folder / "app.py").write_text(FIRST_APP)
-    (stack.folder / "checkout").symlink_to(ROOT)
-    (stack.folder / "tmp").mkdir()
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        (folder / "app.py").write_text(FIRST_APP)
+        (stack.folder / "checkout").symlink_to(ROOT)
+        (stack.folder / "tmp").mkdir()
     config, instance = yaml.safe_load(FIRST_CONFIG) | (top or {}), f"{name}_resources_server"
     config[instance]["resources_servers"][name] |= {"host": "127.0.0.1", "port": free_port(), **changes}
     environment = {
@@ -154,6 +157,40 @@ async def test_a_server_that_stops_while_its_broker_is_down_leaves_nothing_behin
     assert not list((stack.folder / "tmp").glob("episode-broker-*"))
 
 
+async def test_two_jobs_of_one_export_each_keep_a_journal_and_say_where(stack, session):
+    servers = [launch(stack, "own") for _ in range(2)]
+    verdicts = [await Rollout(session, await server.listening()).count_to(1) for server in servers]
+
+    for server, verdict in zip(servers, verdicts, strict=True):
+        server.signal(signal.SIGINT)
+        await server.ended()
+        (kept,) = re.findall(r"its journal is kept in (.*)", server.output)
+        _, listed = await stack.run("episode-broker", "episodes", "--json", f"--state-dir={kept}")
+        (line,) = listed.splitlines()
+        assert verdict["broker_episode"] in line
+
+
+async def test_a_new_run_forgets_the_journal_of_one_long_ago(stack):
+    old = stack.folder / "state/episode-broker/exported-servers/old"
+    old.mkdir(parents=True)
+    os.utime(old, (0, 0))
+    await launch(stack, "own").listening()
+    await until(lambda: not old.exists(), "the end of the old run's folder")
+
+
+async def test_a_server_whose_home_cannot_be_written_still_plays_and_says_what_it_cannot_keep(stack, session):
+    (stack.folder / "state").touch()
+    server = await launch(stack, "own").listening()
+    assert (await Rollout(session, server).count_to(1))["reward"] == counting.reward_for(0, 1)
+    assert "its journal cannot be kept" in server.output
+
+
+async def test_a_state_dir_in_the_block_is_where_the_journal_goes(stack):
+    await launch(stack, "own", serve={"state_dir": str(stack.folder / "mine")}).listening()
+    assert (stack.folder / "mine/journal.sqlite").exists()
+    assert not list(stack.folder.rglob("exported-servers"))
+
+
 def test_the_brokers_environment_is_reused_only_for_the_same_requirements(tmp_path, monkeypatch):
     venv = tmp_path / "venv"
     requirements = tmp_path / "requirements.txt"
@@ -200,7 +237,7 @@ async def test_running_the_file_by_hand_says_how_to_run_it(stack):
 def test_the_first_releases_manifest_still_tells_our_files_from_edits(tmp_path):
     (tmp_path / "export.json").write_text(FIRST_MANIFEST)
     (tmp_path / "app.py").write_text("x")
-    write_folder(tmp_path, {"app.py": "new"}, force=False)
+    write_folders({tmp_path: {"app.py": "new"}}, force=False)
     assert (tmp_path / "app.py").read_text() == "new"
 
 
@@ -213,6 +250,7 @@ def test_every_facade_option_can_be_set_in_the_block():
         workers = 3
         max_held = 7
         masked_as_error = true
+        components = "a,b"
         mcp = true
         insecure = false
         broker = "localhost:9"
@@ -228,9 +266,9 @@ def test_gyms_number_of_workers_is_the_facades():
     assert (options(num_workers=4).workers, options(num_workers=None).workers) == (4, 1)
 
 
-def test_the_host_that_gym_chooses_is_accepted_beyond_loopback():
+def test_the_host_that_gym_chooses_does_not_open_the_facade_to_others():
     chosen = options(host="node-7.example")
-    assert (chosen.host, chosen.insecure) == ("node-7.example", True)
+    assert (chosen.host, chosen.insecure) == ("node-7.example", False)
 
 
 def test_the_default_job_differs_between_runs_only():

@@ -7,16 +7,15 @@ from types import SimpleNamespace
 import pytest
 
 from broker.episodes import MAX_BODY_BYTES, MAX_TOOLS, BrokerError, Catalog, EpisodeFailed, Kind, Task, Tool
-from gym_facade.export.folder import write_folder
+from gym_facade.export.folder import write_folders
 from gym_facade.export.names import Names
-from gym_facade.export.rows import row_files
-from gym_facade.export.sample import SAMPLE_SIZE
+from gym_facade.export.rows import Rows
 from gym_facade.export.splits import Splits
-from gym_facade.export.toolsets import MAX_FAILURES, Toolsets, learn_toolsets
+from gym_facade.export.toolsets import MAX_FAILURES, SAMPLE_SIZE, Toolsets, learn_toolsets
 
 
 class Scripted:
-    """Stands where `Client` does. `answer(index, earlier_plays)` gives tools' names, or a failure's kind."""
+    """A fake `Client`. `answer(index, earlier_plays)` gives tools' names, or a failure's kind."""
 
     def __init__(self, answer):
         self.answer = answer
@@ -41,7 +40,7 @@ def tasks_of(count, toolset=""):
 
 async def test_each_task_that_names_no_toolset_has_its_own_tools_and_equal_lists_are_shared():
     tasks = tasks_of(600)
-    found = await learn_toolsets(Scripted(lambda index, _: ["rare" if index == 431 else "usual"]), "", tasks)
+    found = await learn_toolsets(Scripted(lambda index, _: ["rare" if index == 431 else "usual"]), "", Catalog(tasks))
     assert [task.index for task in tasks if found.of(task) == [Tool("rare")]] == [431]
     assert len({id(found.of(task)) for task in tasks}) == 2
 
@@ -57,7 +56,7 @@ async def test_each_task_that_names_no_toolset_has_its_own_tools_and_equal_lists
 )
 async def test_a_task_whose_row_would_be_masked_is_left_out_and_named(broken, cause):
     tasks = tasks_of(3)
-    found = await learn_toolsets(Scripted(lambda index, _: broken if index == 1 else ["fine"]), "", tasks)
+    found = await learn_toolsets(Scripted(lambda index, _: broken if index == 1 else ["fine"]), "", Catalog(tasks))
     assert [task in found for task in tasks] == [True, False, True]
     assert found.first_failure().startswith("task train[1]: ")
     assert cause in found.first_failure()
@@ -66,7 +65,7 @@ async def test_a_task_whose_row_would_be_masked_is_left_out_and_named(broken, ca
 async def test_a_large_split_whose_sample_agrees_costs_only_the_sample_and_a_small_one_keeps_its_own_tools():
     tasks = [*tasks_of(250_000), Task("test", -1)]
     client = Scripted(lambda index, _: ["held" if index < 0 else "usual"])
-    found = await learn_toolsets(client, "", tasks)
+    found = await learn_toolsets(client, "", Catalog(tasks))
     assert Counter(found.of(task)[0].name for task in tasks) == {"usual": 250_000, "held": 1}
     assert (client.played.total(), found.assumed) == (SAMPLE_SIZE + 1, 250_000 - SAMPLE_SIZE)
 
@@ -79,7 +78,7 @@ async def test_a_large_split_whose_sample_agrees_costs_only_the_sample_and_a_sma
 @pytest.mark.parametrize("answer", [["odd"], Kind.DEPLOY_FAILED])
 async def test_a_large_split_whose_sample_differs_or_fails_is_played_whole(is_odd, answer):
     tasks = tasks_of(4 * SAMPLE_SIZE)
-    found = await learn_toolsets(Scripted(lambda index, _: answer if is_odd(index) else ["usual"]), "", tasks)
+    found = await learn_toolsets(Scripted(lambda index, _: answer if is_odd(index) else ["usual"]), "", Catalog(tasks))
     usual = [task for task in tasks if task in found and found.of(task) == [Tool("usual")]]
     assert (usual, found.assumed) == ([task for task in tasks if not is_odd(task.index)], 0)
 
@@ -88,14 +87,14 @@ async def test_a_large_split_whose_sample_differs_or_fails_is_played_whole(is_od
 async def test_play_all_trusts_neither_a_sample_nor_a_toolsets_name(toolset):
     tasks = tasks_of(SAMPLE_SIZE + 1, toolset)
     client = Scripted(lambda *_: ["usual"])
-    await learn_toolsets(client, "", tasks, play_all=True)
+    await learn_toolsets(client, "", Catalog(tasks), play_all=True)
     assert len(client.played) == len(tasks)
 
 
 @pytest.mark.parametrize("kind", [Kind.LOST, Kind.DEPLOY_FAILED])
 async def test_a_task_is_left_out_only_if_it_fails_twice(kind):
     client = Scripted(lambda index, earlier_plays: ["fine"] if index and earlier_plays else kind)
-    found = await learn_toolsets(client, "", tasks_of(4))
+    found = await learn_toolsets(client, "", Catalog(tasks_of(4)))
     assert [task.index for task in found.failures] == [0]
 
 
@@ -110,13 +109,13 @@ async def test_a_task_is_left_out_only_if_it_fails_twice(kind):
 )
 async def test_a_failure_that_is_more_than_one_tasks_ends_the_export(tasks, answer):
     with pytest.raises(BrokerError, match=r"cannot find the tools of task train\[\d\]: it broke\. Try"):
-        await learn_toolsets(Scripted(answer), "", tasks)
+        await learn_toolsets(Scripted(answer), "", Catalog(tasks))
 
 
 async def test_a_large_bundle_that_cannot_be_played_is_refused_early():
     client = Scripted(lambda *_: Kind.DEPLOY_FAILED)
     with pytest.raises(BrokerError, match="it broke"):
-        await learn_toolsets(client, "", tasks_of(10 * MAX_FAILURES))
+        await learn_toolsets(client, "", Catalog(tasks_of(10 * MAX_FAILURES)))
     assert client.played.total() < 2 * MAX_FAILURES
 
 
@@ -124,7 +123,7 @@ def test_a_row_too_large_to_seed_is_refused_before_anything_is_written(tmp_path)
     task = Task("train", 0, prompt="\0" * (MAX_BODY_BYTES // len("\\u0000") + 1))
     toolsets = Toolsets()
     toolsets.add(task, [])
-    files = {"app.py": ""} | row_files(Names("s"), Splits(Catalog([task])), toolsets)
+    files = {"app.py": ""} | Rows(Names("s"), Splits(Catalog([task])), toolsets).files()
     with pytest.raises(BrokerError, match=r"train\[0\] is over 64 MiB"):
-        write_folder(tmp_path, files, force=False)
+        write_folders({tmp_path: files}, force=False)
     assert list(tmp_path.iterdir()) == []

@@ -13,9 +13,9 @@ from tests.stack import Rollout, assert_masked, response, until, until_usage
 async def test_a_rollout_is_scored_once_and_a_repeated_verify_answers_the_same(served, session):
     rollout = await Rollout(session, served.facade, row(5)).seed()
     assert [await rollout.call("increment") for _ in range(3)] == ["1", "2", "3"]
-    verdict = await rollout.verify(response("All counted."))
+    verdict = await rollout.verify(rollout.transcript("All counted."))
     assert (verdict["reward"], verdict["mask_sample"], verdict["failure_kind"]) == (reward_for(5, 3), False, None)
-    assert await rollout.verify(response("All counted.")) == verdict
+    assert await rollout.verify(rollout.transcript("All counted.")) == verdict
     assert await rollout.call("increment") == "The episode has ended."
     assert [words[2:] for words in served.stack.events("score")][-1] == ["All", "counted."]
 
@@ -154,10 +154,10 @@ async def test_aggregate_metrics_are_gyms_and_agree_with_those_given_without_gym
 @pytest.mark.parametrize("adopts", [True, False])
 async def test_a_second_try_in_one_episode_is_masked_and_never_gets_the_first_ones_reward(served, session, adopts):
     rollout = await Rollout(session, served.facade, adopts=adopts).seed()
-    first = await rollout.verify(response("A first try."))
-    assert_masked(await rollout.verify(response("A second try.")), Kind.STALE_COOKIE, "another reply")
+    first = await rollout.verify(rollout.transcript("A first try."))
+    assert_masked(await rollout.verify(rollout.transcript("A second try.")), Kind.STALE_COOKIE, "another reply")
     assert first["mask_sample"] is False
-    assert await rollout.verify(response("A first try.")) == first
+    assert await rollout.verify(rollout.transcript("A first try.")) == first
 
 
 async def test_a_verify_without_a_seed_is_masked_unless_the_source_is_a_gym_server(served, session):

@@ -11,12 +11,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from mcp import ClientSession, McpError
 from mcp.client.streamable_http import streamable_http_client
+from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND
 
 from broker.episodes import MAX_ARGUMENT_BYTES, Kind
-from gym_facade.routes import TOKEN_HEADER
+from gym_facade.replies import TOKEN_HEADER
 from tests import counting
 from tests.sources.rollouts import PARAMS, TypedRollout
-from tests.stack import PATIENCE, Rollout, Stack, response, until, until_usage
+from tests.stack import PATIENCE, Rollout, Stack, until, until_usage
 
 HEADERS = {"accept": "application/json, text/event-stream", "content-type": "application/json"}
 NAMES = [tool.name for tool in counting.TOOLS]
@@ -98,7 +99,7 @@ async def test_a_model_that_calls_a_tool_named_mcp_keeps_its_cookie_and_is_score
     rollout = await Rollout(session, facade).seed()
     await rollout.call("increment")
     await rollout.call("mcp")
-    verdict = await rollout.verify(response("Done.", "increment", "mcp"))
+    verdict = await rollout.verify()
     assert (verdict["reward"], verdict["mask_sample"]) == (1, False)
 
 
@@ -125,6 +126,18 @@ async def test_a_failed_episode_says_why_to_calls_and_lists_and_is_masked(sessio
             await client.list_tools()
     verdict = await rollout.verify()
     assert (verdict["mask_sample"], verdict["failure_kind"]) == (True, Kind.ENVIRONMENT_ERROR)
+
+
+@pytest.mark.parametrize(
+    ("method", "code"),
+    [("no/such", METHOD_NOT_FOUND), ("resources/list", METHOD_NOT_FOUND), ("tools/call", INVALID_PARAMS)],
+)
+async def test_an_unknown_method_is_told_from_bad_parameters(session, facade, method, code):
+    rollout, access = await seeded(session, facade)
+    reply = await rollout.post(
+        "mcp", {"jsonrpc": "2.0", "id": 7, "method": method}, headers=HEADERS | access["headers"]
+    )
+    assert (reply.status, reply.json["id"], reply.json["error"]["code"]) == (200, 7, code)
 
 
 async def test_a_call_sent_again_with_its_idempotency_key_runs_once(session, facade):

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 from broker.episodes import Catalog, EpisodeFailed, Task, TaskIndex
-from broker.sources.rows import Row
+from broker.rows.messages import last_reply
+from broker.rows.row import Row
 from gym_facade.bodies import read_object
-from gym_facade.rows import last_reply, tools_shown
 
 CALL = {"type": "function_call", "name": "act", "arguments": "{}"}
 RESULT = {"type": "function_call_output", "output": "ok"}
@@ -21,7 +21,7 @@ def said(text, role="assistant"):
 
 
 def found(tasks, row):
-    return TaskIndex(Catalog(tasks)).find(Task.named_by(read_object(json.dumps(row).encode()).fields))
+    return TaskIndex(Catalog(tasks)).find(Row(read_object(json.dumps(row).encode()).fields).task)
 
 
 @pytest.mark.parametrize("split", ["train", "2024", "01"])
@@ -58,7 +58,7 @@ def test_tools_count_in_either_apis_shape_and_with_gaps_filled_by_null():
         {"type": "web_search", "name": None},
     ]
     row = {"responses_create_params": {"tools": tools}}
-    assert tools_shown(row) == ["responses", "chat", "filled"]
+    assert Row(row).tool_names == ["responses", "chat", "filled"]
     assert [tool.description for tool in Row.parse(json.dumps(row).encode()).tools] == ["", "Talks.", ""]
 
 

@@ -6,14 +6,16 @@ import socket
 
 import pytest
 import uvicorn
+from starlette.applications import Starlette
+from starlette.routing import Mount
 from starlette.testclient import TestClient
 
 from broker.client import Credentials
 from broker.episodes import Kind
 from gym_facade.app import Facade
 from gym_facade.options import FacadeOptions
-from gym_facade.routes import TOKEN_HEADER
-from gym_facade.serve import server_config
+from gym_facade.replies import TOKEN_HEADER
+from gym_facade.server.processes import server_config
 from tests.counting import reward_for, row
 from tests.gym_facade.scripted import NEVER, ScriptedBroker, app_over, with_middleware
 from tests.stack import Rollout, response, until
@@ -54,6 +56,18 @@ def test_a_rollout_plays_under_test_client(served, dress):
         http.post("/seed_session", json=row(3))
         assert [http.post("/increment").text for _ in range(2)] == ["1", "2"]
         assert http.post("/verify", json=row(3) | {"response": response()}).json()["reward"] == reward_for(3, 2)
+
+
+@with_and_without_middleware
+def test_an_app_that_is_mounted_in_another_has_its_routes_below_that_path(dress):
+    broker = ScriptedBroker()
+    app = dress(app_over(broker))
+    outer = Starlette(routes=[Mount("/facade", app)], lifespan=app.router.lifespan_context)
+    with TestClient(outer) as http:
+        http.post("/facade/ng-rollout/r/seed_session", json=row(3))
+        assert http.post("/facade/ready").text == "ran ready"
+        assert (http.get("/facade/").status_code, http.get("/facade/verify").status_code) == (200, 404)
+    assert broker.operations == ["seed", "step"]
 
 
 @pytest.mark.parametrize("server", SERVERS)

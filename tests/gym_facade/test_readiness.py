@@ -9,8 +9,7 @@ import pytest
 from broker.client import Client
 from broker.episodes import BrokerError
 from gym_facade import readiness
-from gym_facade.bundle_choice import BundleChoice
-from gym_facade.readiness import Readiness, why_unplayable
+from gym_facade.readiness import BundleChoice, Readiness, why_unplayable
 from tests.counting import SOURCE, TASKS, reward_for, row
 from tests.gym_facade.scripted import ScriptedBroker, status_of
 from tests.stack import Rollout, free_port, gym_session, until

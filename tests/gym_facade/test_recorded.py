@@ -86,7 +86,7 @@ async def test_a_rollout_that_goes_another_way_is_masked_and_never_scored(stack,
     facade = await stack.facade(broker)
     transcript, _ = await recorded(Rollout(session, facade), [INCREMENT, ("act", '{"do": "random"}'), INCREMENT])
     again = await Rollout(session, facade).verify(transcript)
-    assert_masked(again, Kind.DIVERGED, 'call 2 ("act") of the recorded rollout answered differently')
+    assert_masked(again, Kind.DIVERGED, 'call 2 ("act") of the transcript answered differently')
     assert transcript["output"][3]["output"] in again["failure_reason"]
     await until_usage(broker, held_slots=0)
     assert (len(stack.events("increment")), len(stack.events("score"))) == (3, 1)

@@ -54,7 +54,8 @@ def test_a_client_with_only_the_seeds_cookie_and_a_connection_for_each_call_gets
     url = served.facade.url
     headers = {"Cookie": httpx.post(f"{url}/seed_session", json=row()).headers["set-cookie"].split(";")[0]}
     assert [httpx.post(f"{url}/increment", json={}, headers=headers).text for _ in range(3)] == ["1", "2", "3"]
-    assert httpx.post(f"{url}/verify", json=row() | {"response": response()}, headers=headers).json()["reward"] == 3
+    request = row() | {"response": response("Done.", *["increment"] * 3)}
+    assert httpx.post(f"{url}/verify", json=request, headers=headers).json()["reward"] == 3
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
@@ -77,26 +78,26 @@ async def test_a_first_call_outlives_the_facade_that_was_serving_it(served, sess
 async def test_a_first_call_that_ran_twice_unnoticed_is_masked(served, session):
     rollout = await Rollout(session, served.facade).seed()
     seeds = rollout.cookies
-    await rollout.call("increment")
+    await rollout.post("increment")
     rollout.cookies = seeds  # as if the reply had vanished while the connection stayed open
     await rollout.call("increment")
-    assert_masked(await rollout.verify(), Kind.UNCERTAIN_CALL, "ran again")
+    assert_masked(await rollout.verify(), Kind.UNCERTAIN_CALL, "more often")
 
 
-async def test_a_drop_that_cannot_be_told_from_a_second_call_is_masked(served, session):
+async def test_a_client_with_only_the_seeds_cookie_is_scored_after_a_lost_reply(served, session):
     async with Proxy(served.facade) as proxy:
         rollout = await Rollout(session, proxy, adopts=False).seed()
         proxy.swallow_reply = True
         await rollout.call("increment")
-        assert_masked(await rollout.verify(), Kind.UNCERTAIN_CALL, "Idempotency-Key")
+        assert (await rollout.verify())["reward"] == 1
 
 
 async def test_an_idempotency_key_settles_it_either_way(served, session):
     rollout = await Rollout(session, served.facade, adopts=False).seed()
-    answers = [await rollout.call("increment", headers={"Idempotency-Key": key}) for key in "aabca"]
+    answers = [(await rollout.post("increment", headers={"Idempotency-Key": key})).text for key in "aabca"]
     assert answers == ["1", "1", "2", "3", "1"]
     assert (await rollout.post("read", headers={"Idempotency-Key": "a"})).status == 422
-    assert (await rollout.verify())["reward"] == 3
+    assert (await rollout.verify(response("Done.", *["increment"] * 3)))["reward"] == 3
 
 
 async def test_a_resend_whose_answer_is_no_longer_kept_is_masked_and_not_run(served, session):

@@ -7,14 +7,13 @@ import pytest
 from starlette.testclient import TestClient
 
 from broker.client.episode import Step, TooManyHeld
-from broker.episodes import GYM_ROUTES, Attempt, EpisodeFailed, Failure, Kind, Output, Verdict
+from broker.episodes import FORFEITED, GYM_ROUTES, Attempt, EpisodeFailed, Failure, Kind, Output, Receipt, Verdict
 from gym_facade.cookie import Stage, read_cookie
 from tests.counting import row
 from tests.gym_facade.scripted import ScriptedBroker, app_over, scripted_facade
 from tests.stack import assert_masked, response
 
 VERIFY = row() | {"response": response()}
-AFTER_A_CALL = row() | {"response": {"output": [{"type": "function_call_output", "output": "1"}]}}
 TYPED_NAMES = {"resources_session_id": "s", "episode_id": {"rollout_id": "r"}}
 STAMP = {"_ng_group_id": "g", "_ng_group_attempt": 2, "_ng_rollout_index": 5}
 
@@ -105,14 +104,16 @@ def test_a_legacy_seed_that_the_broker_has_closed_is_no_error_that_would_fail_it
     http.cookies.clear()
     broker.answers["seed"].append(EpisodeFailed(Kind.CLOSED, "a later attempt has begun."))
     assert http.post("/seed_session", json=row() | STAMP).status_code == 200
-    assert broker.last("give_up").failure.kind == Kind.CLOSED
 
 
-@pytest.mark.parametrize(("transcript", "calls"), [(response(), 0), (response("Done.", "a", "b"), 2), ({}, 0)])
-def test_a_verify_says_how_many_calls_its_transcript_holds(seeded, transcript, calls):
+def test_a_verify_offers_its_transcripts_calls_and_a_hash_that_tells_them_from_others(seeded):
     broker, http = seeded
-    http.post("/verify", json=row() | {"response": transcript})
-    assert broker.last("verify").calls == calls
+    offered = []
+    for transcript in (response(), response("Done.", "a", "b"), response("Done.", "b", "a"), {}, {"output": []}):
+        http.post("/verify", json=row() | {"response": transcript})
+        offered.append(broker.last("verify").transcript)
+    assert [[call.tool for call in each.read_calls()] for each in offered[:3]] == [[], ["a", "b"], ["b", "a"]]
+    assert (len({each.calls_hash for each in offered[:3]}), offered[3:]) == (3, [None, None])
 
 
 def test_the_cookie_follows_the_brokers_step_forwards_until_the_verify(seeded):
@@ -124,14 +125,15 @@ def test_the_cookie_follows_the_brokers_step_forwards_until_the_verify(seeded):
 
 
 @pytest.mark.parametrize("learned_from", ["seed", "verify"])
-def test_the_facades_own_verdicts_keep_the_component_names_at_zero(learned_from):
+def test_verdicts_without_a_score_keep_the_component_names_at_zero(learned_from):
     with scripted_facade() as (broker, http):
         broker.answers[learned_from].append({"seed": ("a", "b"), "verify": Verdict(3, {"a": 1, "b": 2})}[learned_from])
         http.post("/seed_session", json=row())
         http.post("/verify", json=VERIFY)
 
         http.cookies.clear()
-        without_cookie = http.post("/verify", json=AFTER_A_CALL).json()
+        broker.answers["verify"].append(Verdict.masked(Kind.LOST, "no cookie"))
+        without_cookie = http.post("/verify", json=VERIFY).json()
 
         broker.answers["seed"].append(EpisodeFailed(Kind.BROKER_UNREACHABLE, "away"))
         http.post("/seed_session", json=row())
@@ -139,8 +141,8 @@ def test_the_facades_own_verdicts_keep_the_component_names_at_zero(learned_from)
 
         http.cookies.clear()
         http.post("/seed_session", json=row())
-        read_by_model = {"type": "function_call_output", "output": http.post("/verify", json=VERIFY).text}
-        forfeit = http.post("/verify", json=row() | {"response": {"output": [read_by_model]}}).json()
+        broker.answers["verify"].append(Verdict(extra=FORFEITED))
+        forfeit = http.post("/verify", json=VERIFY).json()
 
     assert_masked(without_cookie, Kind.LOST, "cookie")
     assert_masked(unreachable, Kind.BROKER_UNREACHABLE, "away")
@@ -230,21 +232,33 @@ def test_an_app_whose_lifespan_never_ran_says_so_and_does_not_hang():
         TestClient(app_over(ScriptedBroker())).post("/seed_session", json=row())
 
 
-def test_a_verify_without_a_seed_is_an_episode_of_its_own_even_if_the_model_wrote_calls():
+def test_a_verify_passes_on_the_first_receipt_that_the_model_was_given_for_an_episode_of_its_cookie(seeded):
+    broker, http = seeded
+    first = http.post("/verify", json=VERIFY)
+    http.post("/seed_session", json=row(9))
+    second = http.post("/verify", json=row(9) | {"response": response()})
+    strangers = second.text.replace(cookie_of(second).episode, "0" * 32)
+    outputs = [{"type": "function_call_output", "output": text} for text in (strangers, second.text, first.text)]
+    http.post("/verify", json=row() | {"response": {"output": outputs}})
+    assert broker.last("verify").receipt == Receipt(cookie_of(first).episode, is_verdict=True)
+
+
+def test_a_verify_without_a_cookie_brings_its_row_and_its_calls():
     request = row() | STAMP | {"response": response("Done.", "never_run")}
     with scripted_facade() as (broker, http):
-        verdict = http.post("/verify", json=request).json()
-    seed = broker.last("seed")
-    assert (verdict["reward"], verdict["mask_sample"]) == (1, False)
-    assert (orjson.loads(seed.task.row), seed.implied, seed.attempt) == (row() | STAMP, True, Attempt('"g"', 5, 2))
-    assert orjson.loads(broker.last("verify").request) == request
+        assert http.post("/verify", json=request).json()["reward"] == 1
+    [asked] = broker.asked
+    assert (orjson.loads(asked.row.raw), orjson.loads(asked.request)) == (row() | STAMP, request)
+    assert ([(call.tool, call.output) for call in asked.calls], asked.has_stray_output) == (
+        [("never_run", None)],
+        False,
+    )
 
 
-@pytest.mark.parametrize(("options", "request_"), [({}, AFTER_A_CALL), ({"mcp": True}, VERIFY)])
-def test_a_verify_without_a_cookie_is_masked_if_its_transcript_may_lack_calls(options, request_):
-    with scripted_facade(**options) as (broker, http):
-        assert_masked(http.post("/verify", json=request_).json(), Kind.LOST, "cookie")
-    assert "step" not in broker.operations
+def test_with_mcp_a_verify_without_a_cookie_is_masked_since_its_transcript_may_lack_calls():
+    with scripted_facade(mcp=True) as (broker, http):
+        assert_masked(http.post("/verify", json=VERIFY).json(), Kind.LOST, "cookie")
+    assert broker.asked == []
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from gym_facade.app import Facade
 from gym_facade.options import FacadeOptions
 from tests import counting
 from tests.sources.rollouts import TypedRollout, without_tool
-from tests.stack import response, until, until_usage
+from tests.stack import until, until_usage
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ async def test_fifty_identical_seeds_at_once_over_two_facades_take_one_episode(s
     await asyncio.gather(*(twin.seed() for twin in twins))
 
     assert [await twin.call("increment", {"tag": n}) for n, twin in enumerate(twins[:2])] == ["1", "2"]
-    transcript = response("Done.", "increment", "increment")  # they shared a cookie, as parallel calls do
+    transcript = {"output": twins[0].items + twins[1].items}  # they shared a cookie, as parallel calls do
     assert (await twins[1].verify(transcript))["reward"] == counting.reward_for(0, 2)
     await until_usage(served.broker, held_slots=0)
     assert len(events("start")) == 1

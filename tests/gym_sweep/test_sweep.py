@@ -20,7 +20,6 @@ EXPECTED = {
 }
 
 
-@pytest.mark.servers
 def test_servers_of_each_kind_give_what_they_give_directly_or_are_refused():
     run = subprocess.run([sys.executable, "-m", "tests.gym_sweep", *EXPECTED], cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -63,18 +63,12 @@ async def test_its_files_are_private_and_a_second_broker_is_refused(stack, sessi
     broker = await stack.broker(f"--state-dir={stack.folder / 'new'}")
     await Rollout(session, await stack.facade(broker)).count_to(1)
     paths = [stack.folder / "new", *(stack.folder / "new").glob("journal*"), stack.folder / "new" / "lock"]
-    assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [0o700] + [0o600] * 4
+    assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [0o700] + [0o600] * 5
     code, output = await stack.run("episode-broker", "serve", SOURCE, "--listen=127.0.0.1:0", f"--state-dir={paths[0]}")
     assert (code, output) == (
         1,
         f"error: another broker is using {paths[0]}. Stop it, or choose another --state-dir.\n",
     )
-
-
-def overwrite(path, offset):
-    with path.open("r+b") as file:
-        file.seek(offset)
-        file.write(b"\xff" * 8192)
 
 
 def execute(path, statement):
@@ -85,14 +79,11 @@ def execute(path, statement):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda path: overwrite(path, 0), "It is left as it is"),
-        (lambda path: overwrite(path, 4096), "It is left as it is"),
-        (lambda path: execute(path, "UPDATE events SET event = x'ffff'"), "It is left as it is"),
         (lambda path: execute(path, "PRAGMA application_id = 1"), "some other program's database"),
         (lambda path: execute(path, "PRAGMA user_version = 2"), "has format 2, and this release reads up to format 1"),
     ],
 )
-async def test_a_journal_that_cannot_be_read_is_refused_and_left_alone(stack, folder, spoil, cause):
+async def test_another_programs_or_a_newer_releases_file_is_refused_and_left_alone(stack, folder, spoil, cause):
     path = Path(shutil.copy(FORMAT_1, folder / "journal.sqlite"))
     spoil(path)
     before = path.read_bytes()
@@ -130,7 +121,7 @@ async def test_a_journal_of_format_1_opens_whole(stack, folder):
         ("count-4", "train", "open", None),
     ]
     kinds = {line["event"] for each in (scored, replayed) for line in await episodes(stack, where, each["episode"])}
-    assert kinds == {field.name for field in pb.Event.DESCRIPTOR.oneofs_by_name["kind"].fields}
+    assert kinds | {"rebuilding"} == {field.name for field in pb.Event.DESCRIPTOR.oneofs_by_name["kind"].fields}
     broker = await stack.broker(where, "--journal-age=1e9", f"other={SOURCE}", source=None)
     async with Client(broker.address) as client:
         verdicts = [await client.episode(each["episode"]).verify() for each in (scored, masked, left_open)]

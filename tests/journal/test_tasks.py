@@ -1,6 +1,7 @@
 """`episode-broker tasks`, and the filters of `episodes`."""
 
 import asyncio
+import contextlib
 import json
 import signal
 import statistics
@@ -12,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from broker.client import Client
+from broker.episodes import Kind
 from broker.journal.episodes import list_episodes
 from broker.journal.tasks import list_tasks
 from broker.wire import broker_pb2 as pb
@@ -69,6 +71,29 @@ def test_tasks_that_teach_nothing_come_first(tmp_path):
     assert (page.results[0].failure.reason, page.results[1].spread) == ("the latest reason", 0)
     assert (len(first_page.results), first_page.total) == (1, 6)
     assert first_page.findings == {"always masked": 1, "same reward": 1}
+
+
+@pytest.mark.parametrize(
+    ("by_version", "spread", "finding"),
+    [
+        ({"old": [1] * 20, "new": [0.25] * 20}, 0, "same reward"),
+        ({"one": [0.1 + 0.2, 0.3]}, 0, "same reward"),
+        ({"old": [1], "new": [0]}, 0, ""),
+        ({"old": [0, 1], "new": [5, 6]}, 0.5, ""),
+        ({"one": [0, 1e-9]}, 5e-10, ""),
+    ],
+)
+def test_only_a_true_difference_within_one_version_is_a_spread(tmp_path, by_version, spread, finding):
+    episodes = [rows_of(reward, version=name) for name, rewards in by_version.items() for reward in rewards]
+    with journal_of(tmp_path, episodes) as store:
+        (result,) = results(store)
+    assert (result.spread, result.finding) == (pytest.approx(spread, abs=0), finding)
+
+
+def test_a_cancelled_episode_says_nothing_of_its_task(tmp_path):
+    cancelled = [rows_of("an admin cancelled it.", task, kind=Kind.CLOSED) for task in "aaaab"]
+    with journal_of(tmp_path, [*cancelled, rows_of(1, "b")]) as store:
+        assert [(each.task, each.scored, each.masked) for each in results(store)] == [("b", 1, 0)]
 
 
 def test_episodes_are_chosen_and_parted_by_bundle_job_and_time(tmp_path):
@@ -156,12 +181,23 @@ async def test_a_long_answer_comes_whole_and_a_reader_that_goes_leaves_no_proces
     assert sorted(names) == sorted(f"task-{number}" for number in range(20_000))
 
     def scans():
-        return {child.pid for child in psutil.Process(broker.pid).children()} - workers
+        return set(psutil.Process(broker.pid).children()) - workers
 
-    workers = {child.pid for child in psutil.Process(broker.pid).children()}
-    reading = asyncio.ensure_future(anext(client.list_tasks(pb.ListTasksRequest())))
-    (scan,) = await until(scans)
-    psutil.Process(scan).suspend()
+    async def keep_reading():  # a scan may end before it has been seen
+        while True:
+            async for _ in client.list_tasks(pb.ListTasksRequest()):
+                pass
+
+    def has_stopped_a_scan():
+        for scan in scans():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                scan.suspend()
+                return scan.status() == psutil.STATUS_STOPPED
+        return False
+
+    workers = set(psutil.Process(broker.pid).children())
+    reading = asyncio.create_task(keep_reading())
+    await until(has_stopped_a_scan)
     reading.cancel()
     await until(lambda: not scans(), "the end of the scan")
 

@@ -41,7 +41,7 @@ async def test_a_line_of_rollouts_leads_to_the_conversation_even_after_a_crash(s
     await rollout.call("act", {"do": "echo", "text": "one\r\n\x1b[2Jscored   reward 9"})
     await rollout.call("nothing")
     await rollout.call("act", {"do": "verdict", "verdict": {"reward": 0.5, "components": {"b": 0.2, "a": 0.3}}})
-    verdict = await rollout.verify(response("It is 1.\nI think."))
+    verdict = await rollout.verify(rollout.transcript("It is 1.\nI think."))
     path = stack.folder / "rollouts.jsonl"
     path.write_text(f"{{}}\n{json.dumps(verdict)}\n")
 
@@ -76,7 +76,7 @@ async def test_a_bundle_has_its_own_cap_and_switch(stack, session):
     async def played(bundle, word):
         rollout = await Rollout(session, await stack.facade(broker, f"--bundle={bundle}")).seed()
         await rollout.call("act", {"do": "echo", "text": word, "times": 100_000})
-        verdict = await rollout.verify(response(word * 2))
+        verdict = await rollout.verify(rollout.transcript(word * 2))
         return "\n".join(await conversation(stack, broker, verdict["broker_episode"]))
 
     small = await played("small", "open")
@@ -140,7 +140,14 @@ def test_the_largest_arguments_are_shortened_to_fit_a_message(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "number"), [(LINE, 1), (b"\xef\xbb\xbf" + LINE + b"\r\n", 1), (b"\r\n" + LINE + b"\r\n\r\n", 2)]
+    ("content", "number"),
+    [
+        (LINE, 1),
+        (b"\xef\xbb\xbf" + LINE + b"\r\n", 1),
+        (b"\r\n" + LINE + b"\r\n\r\n", 2),
+        (b"\r" + LINE + b"\r", 2),
+        (b"\n\xef\xbb\xbf" + LINE, 2),
+    ],
 )
 def test_a_rollouts_line_is_read_as_editors_save_it(tmp_path, monkeypatch, content, number):
     (tmp_path / "a:b.jsonl").write_bytes(content)
@@ -157,9 +164,11 @@ def test_a_rollouts_line_is_read_as_editors_save_it(tmp_path, monkeypatch, conte
         (LINE, "r.jsonl:2", "has no line 2. It has 1"),
         (LINE, "other.jsonl:1", "No such file"),
         (b"\n" + LINE, "r.jsonl:1", "is blank"),
-        (LINE[:-5], "r.jsonl:1", "is not JSON"),
+        (LINE[:-1], "r.jsonl:1", "is not JSON"),
+        (LINE[:-5], "r.jsonl:1", "cut short"),
         (LINE.decode().encode("utf-16"), "r.jsonl:1", "UTF-8"),
-        (b"[]", "r.jsonl:1", "has no broker_episode"),
+        (b"[]", "r.jsonl:1", "is not a JSON object"),
+        (b"{}", "r.jsonl:1", "has no broker_episode"),
         (b'{"broker_episode": "none", "failure_reason": "no cookie"}', "r.jsonl:1", "without an episode: no cookie"),
         (LINE + b"\n" + LINE, "-", "several lines"),
         (b"", "-", "no line"),

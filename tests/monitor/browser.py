@@ -28,3 +28,16 @@ def chromium(profile):
         options.add_argument(flag)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
     return webdriver.Chrome(options, webdriver.ChromeService(driver))
+
+
+def resize(browser, width, height=800):
+    metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+
+
+def is_whole(browser, element):
+    """All its text is within its box, and that is within the width of the window and of its table's scroller."""
+    script = """const [element] = arguments;
+        const limit = Math.min(innerWidth, element.closest(".table")?.getBoundingClientRect().right ?? Infinity);
+        return element.scrollWidth <= element.clientWidth && element.getBoundingClientRect().right <= limit + 1"""
+    return browser.execute_script(script, element)

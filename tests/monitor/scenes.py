@@ -14,7 +14,7 @@ NOON = 1_800_000_000.0
 
 
 def status_of(world):
-    status = world.core.status(world.now)
+    status = world.monitor.status(world.now)
     status.at = NOON + world.now
     return status
 

@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from broker.monitor.advice import Evidence, Holdup, Limit, advise, forsaken_after
+from broker.monitor.advice import Evidence, Limit, QueueCause, advise, forsaken_after
 from broker.monitor.trouble import by_bundle
-from broker.settings import BundleTable
+from broker.settings.options import BundleTable
 from broker.wire import broker_pb2 as pb
 
 
@@ -20,14 +20,14 @@ def advice(*, health="ready", draining=False, usage=None, bundle=None, table=Non
     return advise(facts, Evidence(BundleTable(source="python:a:B", **table or {}), **evidence))
 
 
-def held_up_by(*holdup):
-    return {"usage": QUEUE, "holdup": Holdup(*holdup), "is_held_up": True}
+def held_up_by(*cause):
+    return {"usage": QUEUE, "queue_cause": QueueCause(*cause), "is_held_up": True}
 
 
 QUEUE = {"queued": 24, "oldest_wait": 30}
 FULL = held_up_by(Limit.CAPACITY, 8)
-WAS_FULL = {"holdup": FULL["holdup"]}
-HAD_NO_WORKER = {"holdup": Holdup(Limit.NO_WORKER), "ended": times(queue=9)}
+WAS_FULL = {"queue_cause": FULL["queue_cause"]}
+HAD_NO_WORKER = {"queue_cause": QueueCause(Limit.NO_WORKER), "ended": times(queue=9)}
 IDLE = {"forsaken": {"train": [70] * 5, "eval": [90]}}
 
 

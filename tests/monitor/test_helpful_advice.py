@@ -1,15 +1,11 @@
 """Advice on runs of the real core: it is given only when following it would help."""
 
-import os
-import time
-
 import pytest
 
-from broker.service.cpu import CpuWatch, Reading, was_short
-from broker.settings import ServeOptions, Settings
+from broker.settings.options import ServeOptions
+from broker.settings.reading import Settings
 from tests.core.model.world import World, ready_world
 from tests.monitor.scenes import bundle_of, score, seeded, wait
-from tests.stack import PATIENCE
 
 
 def advice(world):
@@ -57,6 +53,30 @@ def test_an_episode_is_idle_by_the_turns_of_its_own_job():
     assert advice(world).startswith("Idle episodes: 60 of 200 slots") and '60 of job "quick"' in advice(world)
 
 
+def test_a_pause_of_the_broker_is_not_blamed_on_the_model():
+    world = ready_world()
+    rollouts = seeded(world, 4)
+    wait(world, 1)
+    world.now += 12
+    wait(world, 1)
+    assert advice(world).startswith("The broker was paused, 0s ago. It did not run for 12 s.")
+    world.play(*rollouts)
+    assert advice(world).startswith("The broker was paused")
+    wait(world, 301)
+    score(world, 4, thinking=3)
+    assert advice(world).startswith("Slow model")
+
+
+def test_a_short_queue_is_forgotten_once_the_pool_is_idle():
+    world = ready_world(capacity=1)
+    rollouts = seeded(world, 2)
+    world.pass_time(1.4)
+    assert advice(world).startswith("Too few slots")
+    world.play(*rollouts)
+    assert bundle_of(world).usage.recent_seconds["queue"] == pytest.approx(0.7, abs=0.01)
+    assert (advice(world), bundle_of(world).condition) == ("", "healthy")
+
+
 def test_a_capacity_that_has_been_raised_is_not_advised_again():
     world = ready_world(capacity=2)
     score(world, 8, thinking=10)
@@ -74,7 +94,7 @@ def test_a_capacity_that_has_been_raised_is_not_advised_again():
 )
 def test_more_slots_are_not_advised_for_a_host_that_has_no_cpu_for_them(busy_hosts, working, cause):
     world = ready_world(capacity=2)
-    world.core.busy_hosts = frozenset(busy_hosts)
+    world.monitor.busy_hosts = frozenset(busy_hosts)
     rollouts = seeded(world, 8, [1])
     wait(world, 4)
     world.step(*rollouts, working=working)
@@ -82,31 +102,10 @@ def test_more_slots_are_not_advised_for_a_host_that_has_no_cpu_for_them(busy_hos
     assert advice(world).startswith(f"{cause}: 6 queued")
     assert ("--capacity" in advice(world)) == (cause == "Too few slots")
 
-    world.core.busy_hosts = frozenset()
+    world.monitor.busy_hosts = frozenset()
     world.settle()
     world.play(*rollouts)
     assert advice(world).startswith(f"{cause}: the queue took")
-
-
-def test_a_host_is_short_of_cpu_when_its_cores_are_busy_or_its_cgroup_is_throttled():
-    start = Reading(100, 1000, 5, 50)
-    assert was_short(start, Reading(109.5, 1010, 5, 50))
-    assert was_short(start, Reading(101, 1010, 45, 100))
-    assert not was_short(start, Reading(107, 1010, 10, 100))
-    assert not was_short(start, start)
-
-
-def test_a_process_that_fills_the_one_core_that_it_may_use_finds_itself_short_of_cpu():
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [min(allowed)])
-    try:
-        watch = CpuWatch()
-        began = time.monotonic()
-        assert not watch.is_short(began)
-        while not watch.is_short(time.monotonic()):
-            assert time.monotonic() - began < PATIENCE
-    finally:
-        os.sched_setaffinity(0, allowed)
 
 
 @pytest.mark.parametrize(

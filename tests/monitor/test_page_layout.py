@@ -3,25 +3,26 @@
 import asyncio
 import contextlib
 import threading
+import time
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from selenium.webdriver import Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
+from broker.journal.writer import Journal
 from broker.monitor import web
-from broker.settings import BrokerOptions
+from broker.monitor.trouble import Condition
+from broker.settings.options import BrokerOptions
 from tests.core.model.world import ready_world
-from tests.monitor.browser import chromium
+from tests.monitor.browser import chromium, is_whole, resize
 from tests.monitor.scenes import many_bundles, mask, score, seeded, status_of, wait
 from tests.monitor.watching import HTML_NAME, HTML_REASON
 from tests.stack import PATIENCE
 from tests.upstreams import free_port
 
-pytestmark = pytest.mark.servers
-
 WIDE = (1280, 720)
-NARROW = (420, 800)
+NARROW = (390, 800)
 CAUSE = "PermissionError: the ledger is read-only"
 TRACEBACK = "\n".join([*["  File verify.py, in score"] * 20, CAUSE, *["  while handling another"] * 20, HTML_REASON])
 
@@ -34,9 +35,7 @@ class Page:
         self.is_allowed = True
 
     def open(self, world, size=WIDE):
-        width, height = size
-        metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
-        self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+        resize(self.browser, *size)
         self.browser.get(f"http://{self.address}/")
         self.show(world)
 
@@ -75,8 +74,8 @@ def serving(page):
     stop = asyncio.Event()
 
     async def serve():
-        gates = web.Gates(status=lambda _: page.is_allowed, journal=lambda _: False)
-        async with web.web_page(page.address, lambda: page.status, None, gates, BrokerOptions()):
+        gates = web.Gates(status=lambda _: page.is_allowed, journal=lambda _: False, has_admin_token=True)
+        async with web.web_page(page.address, lambda: page.status, Journal(None, 0, 0), gates, BrokerOptions()):
             serves.set()
             await stop.wait()
 
@@ -144,7 +143,9 @@ def test_trouble_comes_before_advice_and_incidents_have_their_times(page):
     beginnings = ["Masked: 1 of the last 5 episodes (20%)", "Lost 1 worker, 3s ago, and replayed 4", "Too few slots"]
     for banner, beginning in zip(page.all(".banner"), beginnings, strict=True):
         assert banner.text.startswith(beginning)
-    lost_at = page.run("return new Date(arguments[0]).toTimeString().slice(0, 8)", (page.status.at - 3) * 1000)
+    page.browser.execute_cdp_cmd("Emulation.setTimezoneOverride", {"timezoneId": "Pacific/Chatham"})
+    page.open(world)
+    lost_at = time.strftime("%H:%M:%S %Z", time.localtime(page.status.at - 3))
     page.until_shown(f"{lost_at} main: 1 worker lost, 3s ago")
 
 
@@ -181,7 +182,7 @@ def test_a_narrow_window_has_whole_names_and_keeps_its_scrolling_and_focus(page)
     mask(world, 1, "x" * 500, job=job)
     page.open(world, NARROW)
     assert page.run("return document.documentElement.scrollWidth") <= NARROW[0]
-    name = page.find("td .clipped")
+    name = page.find("td .name")
     assert name.text == job and name.size["height"] < 25
     assert page.run("return arguments[0].scrollWidth <= arguments[0].clientWidth", name)
 
@@ -194,6 +195,52 @@ def test_a_narrow_window_has_whole_names_and_keeps_its_scrolling_and_focus(page)
     assert "second" in page.find(".ranking li").text
     assert page.browser.switch_to.active_element == link
     assert table.get_property("scrollLeft") == 60 and page.run("return scrollY") >= 600
+
+
+@pytest.mark.parametrize("size", [WIDE, NARROW])
+def test_names_that_differ_only_at_their_ends_are_whole_and_the_queue_leads(page, size):
+    names = [f"grpo-qwen3-32b-instruct-2026-12-31-lr1e-6-seed{number}" for number in (1, 2)]
+    world = ready_world(bundles=names, capacity=1)
+    for job in names:
+        seeded(world, 3, job=job, bundle=names[0])
+    page.open(world, size)
+    shown = [each for each in page.all(".name") if each.text in names]
+    assert len(shown) == 6 and all(is_whole(page.browser, each) for each in shown)
+    queued = page.all("th")[1]
+    assert queued.text == "queued" and is_whole(page.browser, queued)
+
+
+def test_an_unknown_bundle_in_the_address_is_said_to_be_so(page):
+    page.open(ready_world())
+    page.run("location.hash = 'bundle=<b>typo'")
+    page.until_shown('There is no bundle "<b>typo".')
+    assert page.all("#bundle") == []
+    page.browser.find_element("link text", "main").click()
+    page.until_shown("Workers of main")
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_every_badge_has_a_contrast_of_4_5(page, scheme):
+    features = [{"name": "prefers-color-scheme", "value": scheme}]
+    page.browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+    page.open(ready_world())
+    script = """const badge = document.querySelector(".badge");
+        badge.className = `badge ${arguments[0]}`;
+        const pen = new OffscreenCanvas(1, 1).getContext("2d");
+        return ["color", "backgroundColor"].map((name) => {
+            pen.fillStyle = getComputedStyle(badge)[name];
+            pen.fillRect(0, 0, 1, 1);
+            return [...pen.getImageData(0, 0, 1, 1).data].slice(0, 3);
+        })"""
+    for condition in Condition:
+        darker, lighter = sorted(map(luminance, page.run(script, condition)))
+        assert (lighter + 0.05) / (darker + 0.05) >= 4.5, condition
+    page.browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": []})
+
+
+def luminance(colour):
+    linear = (value / 255 / 12.92 if value <= 10 else ((value / 255 + 0.055) / 1.055) ** 2.4 for value in colour)
+    return sum(value * weight for value, weight in zip(linear, (0.2126, 0.7152, 0.0722), strict=True))
 
 
 def test_a_page_that_is_not_up_to_date_says_why_wherever_one_is_looking(page):

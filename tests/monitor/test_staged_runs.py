@@ -14,8 +14,8 @@ from tests import counting
 from tests.monitor.watching import break_an_episode, broker_with_page, config_for, scrape
 from tests.stack import Rollout, status, until, until_usage, workers
 
-LEAST_FAULT = 2.0
-"""Seconds, so that the fault also outweighs the noise in the episodes' final times."""
+LEAST_FAULT = 5.0
+"""Seconds, so that the fault is still worth a word once its episodes have ended."""
 
 
 async def advice(broker):

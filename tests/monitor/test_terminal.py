@@ -2,6 +2,7 @@ import io
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 
@@ -27,6 +28,7 @@ def busy_status(name):
         oldest_wait=754,
         scored=1234567,
         mean_reward=-0.51234,
+        recent_reward=-0.2345,
         masked=[pb.Masked(kind="episode_broker:environment_error", count=64977, latest_reason="word " * 400)],
         recent_seconds={"queue": 700, "deploy": 1.25, "tools": 0.123, "scoring": 0.456, "model": 99},
     )
@@ -43,14 +45,20 @@ def test_every_figure_is_whole_however_long_the_names_are(width, name):
     text = console.file.getvalue()
     rows = [" ".join(line.split()) for line in text.splitlines()]
     for figures in (
-        "starting warm active scoring closing queued oldest wait",
-        "11 0 4096 13 14 16384 12.6m",
-        "1234567 -0.5123 5% 11.7m 1.2s 123ms 456ms 99.0s",
+        "queued oldest wait starting warm active scoring closing",
+        "16384 12.6m 11 0 4096 13 14",
+        "-0.5123 -0.2345 1234567 5% 11.7m 1.2s 123ms 456ms 99.0s",
         "silent 4194304 511/512",
     ):
         assert any(row.endswith(figures) for row in rows), text
     for words in ("64977 episode_broker:environment_error (5%)", "draining", "the disk is full"):
         assert words in " ".join(rows)
+
+
+def test_a_long_name_keeps_its_end():
+    console = Console(file=io.StringIO(), width=80)
+    console.print(draw(busy_status("grpo-qwen3-32b-instruct-2026-12-31-lr1e-6-seed2"), console.width))
+    assert re.search(r"\ngr\S*…\S*ed2 +-0.5123", console.file.getvalue())
 
 
 def test_every_state_and_phase_has_a_column():

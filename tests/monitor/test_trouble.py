@@ -4,11 +4,10 @@ import time
 
 import pytest
 
-from broker.core.incidents import KEPT_OF_A_KIND
-from broker.core.ports import MISSED_WHEN_SILENT
+from broker.core.incidents import KEPT_OF_A_KIND, LATELY
+from broker.core.interfaces import MISSED_WHEN_SILENT
 from broker.episodes import Kind
 from broker.monitor import metrics
-from broker.monitor.trouble import LATELY
 from broker.wire import broker_pb2 as pb
 from tests.core.model.world import ready_world
 from tests.monitor.scenes import NOON, bundle_of, many_bundles, mask, printed, score, seeded, status_of, wait
@@ -20,7 +19,7 @@ def scraped(world):
 
 
 def clock(world):
-    return time.strftime("%H:%M:%S", time.localtime(NOON + world.now))
+    return time.strftime("%H:%M:%S %Z", time.localtime(NOON + world.now))
 
 
 def test_when_every_verifier_raises_the_masks_and_their_reason_come_first():
@@ -128,16 +127,16 @@ def test_a_lost_worker_and_all_its_replays_are_a_line_each_with_their_time():
     world.kill_worker(worker)
     lost_at = clock(world)
     world.add_worker()
-    assert "2000 episodes replayed" in printed(world) and rollouts[-1].id not in str(status_of(world))
+    assert "2,000 episodes replayed" in printed(world) and rollouts[-1].id not in str(status_of(world))
     world.play(*rollouts)
     wait(world, 30)
     text = printed(world)
-    assert "Lost 1 worker, 30s ago, and replayed 2000 episodes, 30s ago." in text
-    assert f"{lost_at} main: 1 worker lost, 30s ago\n{worker.name}, with 2000 episodes: it was killed." in text
-    assert f"{lost_at} main: 2000 episodes replayed, 30s ago\nepisode-broker episodes {rollouts[-1].id}" in text
+    assert "Lost 1 worker, 30s ago, and replayed 2,000 episodes, 30s ago." in text
+    assert f"{lost_at} main: 1 worker lost, 30s ago\n{worker.name}, with 2,000 episodes: it was killed." in text
+    assert f"{lost_at} main: 2,000 episodes replayed, 30s ago\nepisode-broker episodes {rollouts[-1].id}" in text
     assert (len(status_of(world).incidents), bundle_of(world).condition) == (3, "troubled")
     world.pass_time(LATELY)
-    assert bundle_of(world).condition == "healthy" and "2000 episodes replayed, 5m ago" in printed(world)
+    assert bundle_of(world).condition == "healthy" and "2,000 episodes replayed, 5m ago" in printed(world)
 
 
 def test_incidents_are_bounded_and_a_flood_of_one_kind_leaves_the_others():
@@ -201,7 +200,7 @@ def test_a_frozen_worker_is_named_and_its_wait_is_not_blamed_on_the_tools():
     assert "main: 1 worker fell silent" in printed(world)
 
 
-def test_a_probe_is_not_counted_however_it_ends_and_the_journal_marks_it():
+def test_a_probe_is_not_counted_however_it_ends_and_the_journal_says_that_it_is_one():
     world = ready_world()
     probes = [world.rollout(job="export", index=index) for index in (0, 1, 2, 99)]
     for probe in probes:

@@ -64,5 +64,5 @@ class Rig:
         for _ in range(count):
             self.finish(playing.popleft())
             playing.extend(effect.slot.episode for effect in self.take(Deploy))
-            served.append(playing[-1].lane.job.name)
+            served.append(playing[-1].account.job.name)
         return served

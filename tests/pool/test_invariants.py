@@ -170,7 +170,7 @@ class Histories(RuleBasedStateMachine):
         self.no_limit_is_passed([slot for slot in self.deployed if slot not in self.lent])
         taken = [slot for slot in self.deployed if slot not in self.lent or slot in self.closing]
         assert self.pool.held == len(taken)
-        by_job = Counter(slot.lane.job.name for slot in taken if slot.lane)
+        by_job = Counter(slot.account.job.name for slot in taken if slot.account)
         for bundle in self.bundles:
             slots = [slot for slot in taken if slot.worker.bundle is bundle]
             by_worker = Counter(slot.worker for slot in slots)
@@ -183,7 +183,7 @@ class Histories(RuleBasedStateMachine):
 
             waiting = [e for e in self.open() if e.bundle is bundle and not e.slot and e not in self.aside]
             waiting = [e for e in waiting if e not in bundle.quarantine.companies and not bundle.retries.of(e.task)]
-            if not any(by_job[e.lane.job.name] < CAPS[e.lane.job.name] for e in waiting):
+            if not any(by_job[e.account.job.name] < CAPS[e.account.job.name] for e in waiting):
                 continue
             most_slots = min(bundle.limits.capacity, bundle.family.ceiling.slots)
             room = len(slots) < most_slots and len(taken) < self.pool.total
@@ -195,7 +195,7 @@ class Histories(RuleBasedStateMachine):
                 assert self.closing, "a warm episode stands in the way of demand"
 
     def no_limit_is_passed(self, slots):
-        by_job = Counter(slot.lane.job.name for slot in slots if slot.lane)
+        by_job = Counter(slot.account.job.name for slot in slots if slot.account)
         by_bundle = Counter(slot.worker.bundle for slot in slots)
         assert len(slots) <= self.pool.total
         assert all(by_job[job] <= cap for job, cap in CAPS.items())
@@ -215,7 +215,7 @@ class Histories(RuleBasedStateMachine):
                 break
         assert not self.deployed, "everything started is closed"
         assert all(self.ends[episode] == 1 for episode in self.episodes)
-        assert not self.pool.held and not any(bundle.lanes or bundle.row_bytes for bundle in self.bundles)
+        assert not self.pool.held and not any(bundle.accounts or bundle.row_bytes for bundle in self.bundles)
 
 
 TestHistories = Histories.TestCase

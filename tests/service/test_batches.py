@@ -8,7 +8,7 @@ from broker.client import Client
 from broker.client.client import new_episode_id
 from broker.episodes import Kind, Task
 from tests.counting import SOURCE, reward_for, row
-from tests.stack import Rollout, assert_masked, response, until, usage
+from tests.stack import Rollout, assert_masked, until, usage
 
 BATCH = 16_384
 
@@ -65,11 +65,10 @@ async def test_with_every_slot_held_by_a_groups_first_attempt_its_retry_runs_at_
     await until(lambda: len(stack.events("start")) == 16)
     waiting = await seed("b", 0)
     retry = await seed("a", 1)
-    late = await seed("a", 0)
 
     for rollouts in (retry, waiting):  # had the second group been given the slots, the first would never finish
         assert [verdict["reward"] for verdict in await finish(rollouts)] == [reward_for(3, 1)] * 16
-    for verdict in await finish(first + late):
+    for verdict in await finish(first):
         assert_masked(verdict, Kind.CLOSED, "later attempt")
     assert len(stack.events("start")) == 48
 
@@ -78,13 +77,13 @@ async def test_with_every_slot_held_by_a_groups_first_attempt_its_retry_runs_at_
 async def test_a_restored_trainer_is_never_scored_on_the_later_state(served, session, calls_since):
     rollout = await Rollout(session, served.facade).seed()
     await rollout.call("increment")
-    checkpoint = rollout.cookies
+    checkpoint = rollout.cookies, list(rollout.items)
     for _ in range(calls_since):
         await rollout.call("increment", {"tag": "forgotten"})
 
-    rollout.cookies = checkpoint
+    rollout.cookies, rollout.items = checkpoint
     await rollout.call("increment", {"tag": "new"})
-    assert_masked(await rollout.verify(response("Done.", "increment", "increment")), Kind.STALE_COOKIE, "restored")
+    assert_masked(await rollout.verify(), Kind.STALE_COOKIE, "restored")
 
 
 async def test_parallel_calls_share_a_cookie_and_are_scored(served, session):
@@ -92,7 +91,7 @@ async def test_parallel_calls_share_a_cookie_and_are_scored(served, session):
         rollout = await Rollout(session, served.facade).seed()
         for turn in range(3):
             await asyncio.gather(*(rollout.call("increment", {"tag": f"{turn}-{call}"}) for call in range(4)))
-        return await rollout.verify(response("Done.", *["increment"] * 12))
+        return await rollout.verify()
 
     verdicts = await asyncio.gather(*(play() for _ in range(256)))
     assert {(verdict["reward"], verdict["failure_reason"]) for verdict in verdicts} == {(12, None)}

@@ -1,6 +1,7 @@
 from broker.service.changes import changes
-from broker.settings import BundleTable, JobTable, ServeOptions, Settings
-from broker.sources.version import Version
+from broker.settings.options import BundleTable, JobTable, ServeOptions
+from broker.settings.reading import Settings
+from broker.sources.versions.version import Version
 
 
 def described(files, options=None, **tables):

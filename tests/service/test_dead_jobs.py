@@ -1,4 +1,4 @@
-"""A trainer that dies, in real processes. tests/core/test_absence.py has the rules."""
+"""A trainer that dies, in real processes. tests/core/test_reclaim.py has the rules."""
 
 import asyncio
 

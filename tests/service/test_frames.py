@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from broker.client import Client
 from broker.episodes import MAX_ARGUMENT_BYTES, Kind
 from broker.sources.spec import SourceSpec
+from broker.sources.versions.version import Version
 from broker.wire import broker_pb2 as pb
 from broker.wire.broker_pb2_grpc import BrokerServiceStub
 from broker.wire.stream import MAX_MESSAGE_BYTES
@@ -92,7 +93,7 @@ async def test_no_report_from_a_worker_crashes_the_broker_or_leaves_a_slot_held(
         async with Client(broker.address) as client, grpc.aio.insecure_channel(broker.address) as channel:
             call = BrokerServiceStub(channel).Work()
             catalog = pb.Catalog(tasks=[pb.Task(split="all")])
-            ready = pb.Ready(digest=SourceSpec(SOURCE).digest(), catalog=catalog)
+            ready = pb.Ready(digest=Version.read(SourceSpec(SOURCE)).digest, catalog=catalog)
             await call.write(pb.WorkRequest(frames=[pb.Report(join=pb.Join(worker="w")), pb.Report(ready=ready)]))
             async with client.play("", "all", 0) as episode:
                 asked = asyncio.gather(episode.call("read"), episode.verify(), return_exceptions=True)
@@ -119,13 +120,35 @@ async def test_no_report_from_a_worker_crashes_the_broker_or_leaves_a_slot_held(
     await until_usage(broker, held_slots=0, queued=0)
 
 
+def batch_of(size):
+    """A valid batch of just so many bytes, which asks for an answer."""
+
+    def padded(padding):
+        call = pb.Request(id=99, episode="0" * 32, call=pb.Call(tool="read", arguments=bytes(padding)))
+        return pb.PlayRequest(frames=[pb.Request(hello=pb.Hello(client=secrets.token_hex(8))), call])
+
+    framing = padded(size).ByteSize() - size
+    batch = padded(size - framing)
+    assert batch.ByteSize() == size
+    return batch
+
+
+async def is_answered(broker, batch):
+    async with grpc.aio.insecure_channel(broker.address) as channel:
+        call = BrokerServiceStub(channel).Play()
+        try:
+            await call.write(batch)
+            return await until_answered(call, 99)
+        except grpc.aio.AioRpcError:
+            return False
+
+
 async def test_a_frame_past_a_limit_is_refused_and_others_play_on(served):
     async with Client(served.broker.address) as client, client.play("", "all", 1) as episode:
         assert "over the limit" in (await episode.call("increment", bytes(MAX_ARGUMENT_BYTES + 1))).text
         async with client.play("", "all", 0) as huge:
             assert (await huge.verify("x" * MAX_MESSAGE_BYTES)).failure.kind == Kind.TOO_LARGE
-        async with grpc.aio.insecure_channel(served.broker.address) as channel:
-            call = channel.stream_stream("/episode_broker.v1.BrokerService/Play")(iter([bytes(MAX_MESSAGE_BYTES + 1)]))
-            assert await call.code() != grpc.StatusCode.OK or await call.read() is grpc.aio.EOF
+        assert await is_answered(served.broker, batch_of(MAX_MESSAGE_BYTES))
+        assert not await is_answered(served.broker, batch_of(MAX_MESSAGE_BYTES + 1))
         await episode.call("increment")
         assert (await episode.verify()).reward == 1.01

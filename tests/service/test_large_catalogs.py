@@ -2,7 +2,7 @@ import json
 
 from broker.client import Client
 from broker.episodes import MAX_BODY_BYTES
-from broker.workers.tasks import sound_task
+from broker.workers.validation.tasks import validate_task
 from tests import library
 from tests.counting import reward_for, row
 from tests.proxy import Proxy
@@ -41,7 +41,7 @@ async def test_a_catalog_that_is_cut_on_its_way_arrives_whole(stack):
         proxy.rate = None
         await until(lambda: workers(broker, "ready"))
         _, catalog = await Client(broker.address).describe()
-    assert list(catalog.tasks) == [sound_task(library.task(index)) for index in range(4000)]
+    assert list(catalog.tasks) == [validate_task(library.task(index)) for index in range(4000)]
 
 
 async def test_a_task_past_the_limit_is_refused_at_start_up_by_name(stack):

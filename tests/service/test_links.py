@@ -9,7 +9,7 @@ from broker.client import Client
 from broker.episodes import Kind
 from tests.counting import SOURCE, reward_for, row
 from tests.proxy import Proxy
-from tests.stack import Rollout, assert_masked, free_port, gym_session, status, until, until_usage
+from tests.stack import Rollout, assert_masked, free_port, gym_session, response, status, until, until_usage
 
 
 @pytest.mark.parametrize("link", ["facade", "worker"])
@@ -93,7 +93,7 @@ async def test_a_rollout_that_missed_a_call_is_masked_even_when_the_broker_comes
         assert_masked(await forgetful.verify(transcript, url=direct), Kind.BROKER_UNREACHABLE, "")
         proxy.blackhole(False)
         await until_usage(broker, held_slots=0)
-        assert_masked(await untouched.verify(url=direct), Kind.BROKER_UNREACHABLE, "broker-timeout")
+        assert_masked(await untouched.verify(response(), url=direct), Kind.BROKER_UNREACHABLE, "broker-timeout")
 
 
 async def test_descriptors_and_memory_are_flat_after_a_thousand_reconnects(stack):

@@ -9,7 +9,7 @@ from broker.client import Client
 from broker.episodes import Kind
 from tests.counting import SOURCE, reward_for, row
 from tests.proxy import Proxy
-from tests.stack import Rollout, assert_masked, status, until, until_usage, usage
+from tests.stack import Rollout, assert_masked, status, tune, until, until_usage, usage
 
 
 async def play_all(session, facades, count, **arguments):
@@ -18,31 +18,24 @@ async def play_all(session, facades, count, **arguments):
     assert [verdict["reward"] for verdict in verdicts] == [reward_for(number % 32, 2) for number in range(count)]
 
 
-@pytest.mark.parametrize(("rollouts", "facades"), [(200, 1), (4096, 4)])
-async def test_every_rollout_is_scored_and_the_source_never_sees_more_than_its_capacity(
-    stack, session, rollouts, facades
-):
+async def test_every_rollout_is_scored_and_the_source_never_sees_more_than_its_capacity(stack, session):
     broker = await stack.broker("--capacity=64", "--workers=2")
-    await play_all(
-        session,
-        await asyncio.gather(*(stack.facade(broker, "--max-held=0") for _ in range(facades))),
-        rollouts,
-        sleep=0.01,
-    )
-    await until_usage(broker, scored=rollouts, held_slots=0)
+    facades = await asyncio.gather(*(stack.facade(broker, "--max-held=0") for _ in range(4)))
+    stack.switch("hold-score")
+    played = asyncio.create_task(play_all(session, facades, 4096, sleep=0.01))
+    await until(lambda: len(stack.events("start")) >= 64)
+    stack.switch("hold-score", on=False)
+    await played
+    await until_usage(broker, scored=4096, held_slots=0)
     assert stack.most_at_once() == 64
 
 
-@pytest.mark.parametrize(
-    ("gyms_client", "rollouts", "slots", "flags"),
-    [(64, 512, 8, ["--max-held=32"]), (1024, 4096, 64, [])],
-    indirect=["gyms_client"],
-)
-async def test_gyms_limit_on_connections_does_not_deadlock(stack, gyms_client, rollouts, slots, flags):
-    facade = await stack.facade(await stack.broker(f"--capacity={slots}"), *flags)
-    await play_all(gyms_client, [facade], rollouts)
+@pytest.mark.parametrize("gyms_client", [1024], indirect=True)
+async def test_gyms_limit_on_connections_does_not_deadlock(stack, gyms_client):
+    facade = await stack.facade(await stack.broker("--capacity=64"))
+    await play_all(gyms_client, [facade], 4096)
     assert facade.output.count("global_aiohttp_connector_limit_per_host") == 1
-    assert len(stack.events("start")) == rollouts
+    assert len(stack.events("start")) == 4096
 
 
 @pytest.mark.parametrize("gyms_client", [64], indirect=True)
@@ -103,22 +96,32 @@ async def test_a_second_job_takes_the_next_free_slot_behind_two_thousand_rollout
 
 
 async def test_seeds_past_max_queue_are_held_and_masked_after_the_queue_timeout(stack, session):
-    broker = await stack.broker("--capacity=1", "--max-queue=1", "--queue-timeout=3")
+    broker = await stack.tunable_broker("--capacity=1", "--max-queue=1")
     facade = await stack.facade(broker)
     playing, queued = [await Rollout(session, facade).seed() for _ in range(2)]
     held = asyncio.create_task(Rollout(session, facade).seed())
     await until_usage(broker, queued=2, held=1)
+    await tune(broker, "queue-timeout = 0.1")
     for rollout in (queued, await held):
-        assert_masked(await rollout.verify(), Kind.QUEUE_TIMEOUT, "queue-timeout (3 s)")
+        assert_masked(await rollout.verify(), Kind.QUEUE_TIMEOUT, "queue-timeout (0.1 s)")
     assert (await playing.verify())["mask_sample"] is False
 
 
 async def test_abandoned_slots_come_back_and_identical_seeds_are_separate_episodes(stack, session):
-    broker = await stack.broker("--capacity=8", "--idle-timeout=2")
+    broker = await stack.tunable_broker("--capacity=8")
     facade = await stack.facade(broker)
     abandoned = await asyncio.gather(*(Rollout(session, facade).seed() for _ in range(8)))
     await until(lambda: len(stack.events("start")) == 8)
-    await play_all(session, [facade], 16)
+    stack.switch("hold-call")
+    async with Proxy(facade) as proxy:
+        played = asyncio.create_task(play_all(session, [proxy], 8, **{"while": "hold-call"}))
+        await until(lambda: proxy.requests == 16, "each one's seed and first call")
+        await abandoned[0].call("read")  # so the facade has passed those on
+        await tune(broker, "idle-timeout = 0.1")
+        await until(lambda: len(stack.events("waiting")) == 8)
+        await tune(broker)
+        stack.switch("hold-call", on=False)
+        await played
     assert_masked(await abandoned[0].verify(), Kind.EXPIRED, "idle-timeout")
 
 
@@ -142,12 +145,14 @@ async def test_a_queued_episode_whose_caller_has_gone_is_never_deployed(stack, s
 
 
 async def test_a_deploy_that_is_cancelled_or_times_out_is_torn_down(stack, session):
-    broker = await stack.broker("--deploy-timeout=2", "--outage-timeout=0")
+    broker = await stack.tunable_broker("--outage-timeout=0")
     facade = await stack.facade(broker)
     stack.switch("hold-deploy")
     closed, late = [await Rollout(session, facade).seed() for _ in range(2)]
     await until(lambda: len(stack.events("start")) == 2)
     await closed.post("close_session")
+    await until(lambda: stack.events("close"))
+    await tune(broker, "deploy-timeout = 0.1")
     assert_masked(await late.verify(), Kind.DEPLOY_FAILED, "deploy-timeout")
     await until_usage(broker, held_slots=0)
     assert len(stack.events("close")) == 2

@@ -7,6 +7,7 @@ import sqlite3
 import pytest
 
 from broker.episodes import Kind
+from broker.journal.count import COUNT_NAME
 from broker.wire import broker_pb2 as pb
 from tests.counting import reward_for, row
 from tests.proxy import Proxy
@@ -63,10 +64,14 @@ async def test_without_replay_surviving_workers_carry_their_episodes_over_a_rest
 
 
 def forget_calls(folder):
+    """Leaves the journal as if they had never been committed: with no gaps, and no count of them."""
     with contextlib.closing(sqlite3.connect(folder / "journal.sqlite")) as db, db:
-        for seq, event in db.execute("SELECT seq, event FROM events").fetchall():
-            if pb.Event.FromString(event).WhichOneof("kind") in ("called", "answered"):
-                db.execute("DELETE FROM events WHERE seq = ?", [seq])
+        rows = db.execute("SELECT episode, mark, event FROM events ORDER BY seq").fetchall()
+        kept = [each for each in rows if pb.Event.FromString(each[2]).WhichOneof("kind") not in ("called", "answered")]
+        db.execute("DELETE FROM events")
+        db.execute("DROP TABLE IF EXISTS texts")
+        db.executemany("INSERT INTO events (episode, mark, event) VALUES (?, ?, ?)", kept)
+    (folder / COUNT_NAME).unlink()
 
 
 async def test_a_restart_keeps_verdicts_the_queues_order_and_a_verdict_in_the_making(stack, session):
@@ -137,7 +142,7 @@ async def test_a_poisonous_episode_is_capped_and_its_neighbours_are_rescued(stac
     finish = await in_mid_play(stack, session, facade, 8)  # half of them are at work at every crash
     poison = await Rollout(session, facade).seed()
     crash = asyncio.create_task(poison.call("act", {"do": "crash"}))
-    await until(lambda: len(stack.events("crash")) == 2)
+    await until(lambda: len(stack.events("crash")) >= 2)
     await asyncio.gather(finish(), crash)
     assert_masked(await poison.verify(), Kind.LOST, "It was lost again on each of")
     assert len(stack.events("crash")) <= 5

@@ -103,16 +103,16 @@ async def test_a_hand_started_worker_gets_each_version_from_the_broker_and_loses
     new = await version_of(broker)
     after = await Rollout(session, facade).seed()
     await after.call("increment")
-    [stand_in] = [each["pid"] for each in await workers(broker) if each["version"] == new]
+    [temporary] = [each["pid"] for each in await workers(broker) if each["version"] == new]
     assert await outcome(before) == (old, 2)
 
     async def has_turned():
         found = {each["pid"]: (each["version"], each["health"]) for each in await workers(broker)}
-        return found == {worker.pid: (new, "ready"), stand_in: (new, "draining")}
+        return found == {worker.pid: (new, "ready"), temporary: (new, "draining")}
 
     await until(has_turned)
     assert await outcome(after) == (new, 102)
-    await until(lambda: not is_running(stand_in))
+    await until(lambda: not is_running(temporary))
     assert await outcome(await Rollout(session, facade).seed()) == (new, 101)
 
 

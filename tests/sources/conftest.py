@@ -1,10 +1,12 @@
 import contextlib
 import os
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 
+from broker.sandbox.options import SandboxOptions
 from broker.sources.spec import SourceSpec
 
 
@@ -33,8 +35,9 @@ async def serve(tmp_path, scratch, monkeypatch, episode_api):
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, XDG_STATE_HOME=str(tmp_path / "home"), AGENT_ENV_CONFIG=""))
 
-        async def serve(bundle, reward="", sandbox="", sandbox_wait=0):
-            source = SourceSpec(str(bundle), sandbox, reward, episode_api, sandbox_wait).load(scratch)
+        async def serve(bundle, reward="", sandbox="", sandbox_wait=0, **options):
+            spec = SourceSpec(str(bundle), sandbox, reward, episode_api, sandbox_wait)
+            source = replace(spec, sandbox_options=SandboxOptions(**options).sandbox_json()).load(scratch)
             catalog = await source.open()
             stack.push_async_callback(source.close)
             return source, catalog.tasks

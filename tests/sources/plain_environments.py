@@ -127,6 +127,50 @@ class Echoing(MCPEnvironment):
         open_sessions.discard(id(self))
 
 
+class Budgeted(MCPEnvironment):
+    """Its third step of any kind ends it, and earns 1 if all three were calls. It needs a `name` to be reset."""
+
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    state = State()
+
+    def __init__(self):
+        super().__init__(FastMCP("budgeted"))
+        self.actions = []
+
+        @self.mcp_server.tool
+        def overdue() -> list[str]:
+            """Lists what is overdue."""
+            return []
+
+    def reset(self, name):
+        self.mcp_server.tool(lambda: "hello", name=name, description="Greets.")
+        return Observation(reward=0)
+
+    async def step_async(self, action, timeout_s=None):
+        self.actions.append(action)
+        seen = await super().step_async(action)
+        if len(self.actions) >= 3:
+            seen.done = True
+            seen.reward = float(all(isinstance(each, CallToolAction) for each in self.actions))
+        return seen
+
+    def _step_impl(self, action, **_):
+        raise NotImplementedError
+
+
+class Modal(Counter):
+    """`tools/list` does not show its second tool."""
+
+    _mode = "simulation"
+
+    def __init__(self):
+        super().__init__()
+
+        @self.tool(mode="simulation")
+        def peek() -> int:
+            return self.count
+
+
 class LightCounter(Environment):
     """`Counter` without an MCP server for each session, for tests that open hundreds."""
 
@@ -144,6 +188,25 @@ class LightCounter(Environment):
         self.count += action.arguments["amount"]
         done, text = self.count == self.target, f"count is {self.count}"
         return CallToolObservation(tool_name="add", result=text, done=done, reward=1 if done else 0.25)
+
+
+class Paged(LightCounter):
+    def step(self, action, **_):
+        if not isinstance(action, CallToolAction):
+            return super().step(action)
+        return CallToolObservation(tool_name="add", result={"content": [], "page": 4}, reward=0)
+
+
+class Forgetful(LightCounter):
+    """Once it is closed, it goes on counting from 0."""
+
+    def reset(self, **options):
+        open_sessions.add(id(self))
+        return super().reset(**options)
+
+    def close(self):
+        self.count = 0
+        open_sessions.discard(id(self))
 
 
 class Toolless(LightCounter):
@@ -165,13 +228,17 @@ if __name__ == "__main__":
         ("/unrewarded", Unrewarded, 8),
         ("/judged", Judged, 8),
         ("/echoing", Echoing, 8),
+        ("/budgeted", Budgeted, 64),
+        ("/modal", Modal, 8),
+        ("/paged", Paged, 8),
         ("/toolless", Toolless, 8),
     ]:
         app.mount(path, create_app(environment, CallToolAction, CallToolObservation, max_concurrent_envs=capacity))
     for path, *classes in quizzes.SERVED:
         app.mount(path, create_fastapi_app(*classes, max_concurrent_envs=64))
     limits = ConcurrencyConfig(max_concurrent_envs=8, session_timeout=2)
-    for path, *classes in [("/expiring", Echoing, CallToolAction, CallToolObservation), *quizzes.EXPIRING]:
+    with_tools = [("/expiring", Echoing), ("/forgetful", Forgetful)]
+    for path, *classes in [*((*each, CallToolAction, CallToolObservation) for each in with_tools), *quizzes.EXPIRING]:
         expiring = create_fastapi_app(*classes, concurrency_config=limits)
         app.router.on_startup += expiring.router.on_startup  # it starts the reaper, and a mounted app has no start-up
         app.mount(path, expiring)

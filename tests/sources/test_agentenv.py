@@ -13,19 +13,16 @@ import trustme
 from packaging.requirements import Requirement
 
 from broker.episodes import Answer, BrokerError, EpisodeFailed, Kind, Output
-from broker.settings import BundleTable
-from broker.sources.agentenv_extra import ACCEPTED
+from broker.settings.options import BundleTable
+from broker.sources.forwarding.calls import END_TURN_TOOL, ENDED
 from broker.sources.protocol import BadArguments
-from broker.sources.turns import END_TURN_TOOL, ENDED
+from broker.sources.spec import ACCEPTED_AGENTENV
 from examples.generate import problem
 from tests import bundles
 from tests.sources.bundle_plays import call, failure_of, leftovers, playing, processes, stored, until
 from tests.upstreams import ROOT
 
-
-def in_both_lanes(test):
-    lanes = pytest.mark.parametrize("episode_api", [False, True], ids=["fast lane", "episode API"])
-    return pytest.mark.servers(lanes(test))  # an episode's environment is a server process
+in_both_lanes = pytest.mark.parametrize("episode_api", [False, True], ids=["fast lane", "episode API"])
 
 
 async def test_a_bundle_lists_its_splits_prompts_and_turns_by_name(serve, folder):
@@ -117,7 +114,6 @@ async def test_scoring_gives_the_last_reply_to_the_first_open_turn(serve, folder
     assert (verdict.reward, verdict.scores, verdict.components) == (1, {"count": 0, "reply": 1}, {})
 
 
-@pytest.mark.servers
 @pytest.mark.parametrize("episode_api", [True])
 async def test_a_turn_may_outlast_the_tasks_own_timeout_and_is_not_polled_meanwhile(serve, folder, caplog):
     path = bundles.workshop_copy(folder) / "tasks/day-00.json"
@@ -134,6 +130,17 @@ async def test_a_turn_may_outlast_the_tasks_own_timeout_and_is_not_polled_meanwh
     requests = [record.getMessage() for record in caplog.records if record.name == "httpx"]
     assert len(requests) >= 20
     assert sum("/a2a " in request for request in requests) <= 2
+
+
+@pytest.mark.parametrize("episode_api", [True])
+async def test_an_episode_closes_in_mid_turn_although_a_step_beside_the_turn_has_failed(serve, folder, scratch):
+    source, tasks = await serve(bundles.counter(folder))
+
+    async with asyncio.timeout(60), playing(source, tasks[0]) as episode:
+        await call(episode, "add", amount=1)
+        episode._run._context.metadata["failed_steps"] = [{"step_id": "beside", "is_fatal": True}]
+
+    assert leftovers(scratch) == []
 
 
 @in_both_lanes
@@ -287,8 +294,8 @@ async def test_a_task_with_skills_is_left_out_by_name_and_the_others_keep_their_
 async def test_a_large_bundle_shows_progress_and_leaves_no_lock_for_each_task(
     serve, folder, tmp_path, caplog, monkeypatch
 ):
-    monkeypatch.setattr("broker.sources.agentenv.large_bundles._MANY_TASKS", 40)
-    monkeypatch.setattr("broker.sources.agentenv.large_bundles._PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("broker.sources.agentenv.bundle._MANY_TASKS", 40)
+    monkeypatch.setattr("broker.sources.agentenv.bundle._PROGRESS_SECONDS", 0)
     task = (bundles.counter(folder) / "tasks/to-2.json").read_text()
     for number in range(38):
         (folder / f"tasks/z-{number:02}.json").write_text(task.replace("Count to 2.", f"Task {number}."))
@@ -323,9 +330,13 @@ async def test_a_version_of_agentenv_that_we_do_not_accept_is_refused(serve, fol
         await serve(bundles.counter(folder))
 
 
-def test_the_extra_installs_just_the_versions_that_we_accept():
+def test_the_extra_installs_just_the_version_that_takes_the_fast_lane():
+    from broker.sources.agentenv.lanes import KNOWN_VERSIONS
+
+    known = KNOWN_VERSIONS["agentenv-framework"][-1]
     extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["agentenv"]
-    assert {each.name: each.specifier for each in map(Requirement, extra)}["agentenv-framework"] == ACCEPTED
+    assert {each.name: each.specifier for each in map(Requirement, extra)}["agentenv-framework"] == f"=={known}"
+    assert known in ACCEPTED_AGENTENV
 
 
 @pytest.mark.parametrize(

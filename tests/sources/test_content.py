@@ -3,7 +3,7 @@ import json
 import pytest
 
 from broker.episodes import Output
-from broker.sources.content import output_from_blocks
+from broker.sources.content import blocks_of, output_from_blocks
 
 
 def test_text_blocks_are_joined_by_lines():
@@ -28,3 +28,17 @@ def test_any_other_block_is_described_in_its_place_and_kept(block, text):
     output = output_from_blocks(blocks)
     assert output.text == f"{text}\nafter"
     assert json.loads(output.blocks) == blocks
+
+
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        ({"content": [], "structuredContent": {"é": 2**70}}, f'{{"é":{2**70}}}'),
+        ({"structuredContent": {}}, "{}"),
+        ({"content": [{"type": "image"}], "structured_content": {"width": 3}}, '[image]\n{"width":3}'),
+        ({"content": [{"type": "text", "text": ""}], "structuredContent": {"result": ""}}, ""),
+        ({"content": [], "structuredContent": None}, ""),
+    ],
+)
+def test_structured_content_is_read_only_where_no_block_is_text(result, text):
+    assert output_from_blocks(blocks_of(result)).text == text

@@ -12,17 +12,18 @@ from agent_env.env.envs.mcp_server import MCPServerEnv
 
 from broker.client import Client
 from broker.episodes import Answer, BrokerError, Kind
-from broker.fork.build import cache_folder
-from broker.sources.agentenv.forked.service import Service, open_service
+from broker.sandbox.cache import images_folder
+from broker.sandbox.options import SandboxOptions
+from broker.sources.agentenv.sandboxed.runtimes import Forks
+from broker.sources.agentenv.sandboxed.service import Service
 from broker.sources.spec import files_in
 from tests import bundles
-from tests.fork.caches import shared_cache
-from tests.fork.notebook import AGENT, DEPLOY, DOCKERFILE, LOAD, PROMPT, SCORE, VERIFIER, notebook
+from tests.sandbox.fork.caches import shared_cache
+from tests.sandbox.fork.notebook import AGENT, DEPLOY, DOCKERFILE, LOAD, PROMPT, SCORE, VERIFIER, notebook
 from tests.sources.bundle_plays import call, failure_of, playing, stored
 from tests.stack import is_running, until, until_usage, workers
 from tests.workers.ray_cluster import ray_cluster
 
-builds = pytest.mark.servers
 both_lanes = pytest.mark.parametrize("episode_api", [False, True], ids=["fast lane", "episode API"])
 
 
@@ -54,7 +55,6 @@ async def refusal(serve, bundle):
     return line
 
 
-@builds
 @both_lanes
 @pytest.mark.parametrize("provider", ["server", "gateway"])
 async def test_a_bundle_plays_with_no_docker_and_leaves_nothing(serve, folder, scratch, docker, provider):
@@ -78,7 +78,6 @@ async def test_a_bundle_plays_with_no_docker_and_leaves_nothing(serve, folder, s
     assert not docker.exists()
 
 
-@builds
 async def test_a_server_has_agentenvs_variables_and_not_the_files_that_dockerignore_names(serve, folder):
     source, tasks = await serve(notebook(folder), sandbox="fork")
 
@@ -92,7 +91,19 @@ async def test_a_server_has_agentenvs_variables_and_not_the_files_that_dockerign
     assert "answers.secret" not in files
 
 
-@builds
+async def test_a_server_starts_with_its_users_home_and_agentenvs_variables_in_its_command(serve, folder):
+    lines = "RUN useradd -m app", "USER app", "ENV DATABASE_URL=old", "CMD python server.py $DATABASE_URL"
+    more = "import sys; os.environ['ARGUMENT'] = sys.argv[1]; Path('~/mine').expanduser().touch()"
+    files = {"envs/notebook/Dockerfile": DOCKERFILE + "\n".join(lines)}
+    source, tasks = await serve(notebook(folder, more=more, files=files), sandbox="fork")
+
+    async with playing(source, tasks[0]) as episode:
+        variables = json.loads((await call(episode, "variables")).text)
+        home = (await call(episode, "look", path="/home/app")).text
+
+    assert (variables["ARGUMENT"], home) == ("sqlite:////tmp/notebook.sqlite", "mine")
+
+
 @both_lanes
 async def test_a_server_that_dies_is_masked_and_the_next_one_plays(serve, folder):
     source, tasks = await serve(notebook(folder), sandbox="fork")
@@ -103,7 +114,6 @@ async def test_a_server_that_dies_is_masked_and_the_next_one_plays(serve, folder
         assert (await episode.score(Answer(""))).failure is None
 
 
-@builds
 @both_lanes
 async def test_a_deploy_that_fails_or_is_cancelled_leaves_no_server(serve, folder, monkeypatch):
     unknown = {"service": "notebook", "uri": "urn:unknown"}
@@ -130,7 +140,6 @@ async def test_a_deploy_that_fails_or_is_cancelled_leaves_no_server(serve, folde
     await until(lambda: family() == idle, "the cancelled deploy's server to go")
 
 
-@builds
 async def test_data_is_never_loaded_through_a_link_that_the_model_made(serve, folder, tmp_path):
     again = PROMPT | {"id": "again"}
     bundle = notebook(folder, files={"tasks/jot.json": [DEPLOY, AGENT, PROMPT, LOAD, again, SCORE]})
@@ -174,7 +183,7 @@ async def test_a_task_that_needs_more_than_a_server_is_refused_by_its_step_befor
 
     assert line.startswith(f'step "odd" of task "jot" needs {need}')
     assert "--sandbox local" in line
-    assert not cache_folder().exists()
+    assert not images_folder().exists()
     assert not docker.exists()
 
 
@@ -195,7 +204,7 @@ async def test_a_ready_made_image_is_refused(scratch):
     image = DockerImageArtifact(id="image", description="", image_name="registry.example/notebook")
 
     with pytest.raises(BrokerError, match="needs its Dockerfile"):
-        await open_service(MCPServerEnv("notebook", 1, image, "notebook"), scratch).__aenter__()
+        await Forks(SandboxOptions(), scratch).build(MCPServerEnv("notebook", 1, image, "notebook"), {})
 
 
 async def test_a_dockerfile_that_cannot_be_followed_is_named_as_in_the_bundle(serve, folder):
@@ -204,6 +213,7 @@ async def test_a_dockerfile_that_cannot_be_followed_is_named_as_in_the_bundle(se
     line = await refusal(serve, notebook(folder, files={"envs/notebook/Dockerfile": dockerfile}))
 
     assert line.startswith("envs/notebook/Dockerfile:4: --sandbox fork cannot run `apt-get update`")
+    assert line.endswith("or use --sandbox container.")
 
 
 HIDDEN_TOOL = """
@@ -215,7 +225,6 @@ RENAMED = 'os.environ["ENVIRONMENT_NAME"] = "diary"'
 TOOLLESS = "Notebook.served_tools = lambda *_: []"
 
 
-@builds
 @pytest.mark.parametrize(
     ("provider", "more", "cause"),
     [
@@ -257,7 +266,6 @@ server.run("streamable-http")
 """
 
 
-@builds
 @pytest.mark.parametrize(("provider", "asked"), [("server", "3"), ("gateway", "1")])
 async def test_a_card_is_waited_for_and_behind_the_gateway_is_not_needed(serve, folder, provider, asked):
     files = {
@@ -270,7 +278,6 @@ async def test_a_card_is_waited_for_and_behind_the_gateway_is_not_needed(serve, 
         assert (await call(episode, "times_asked")).text == asked
 
 
-@builds
 async def test_a_server_that_expects_the_gateways_postgres_is_refused(serve, folder):
     files = {"envs/notebook/requirements.txt": "pg8000==1.31.2"}
 

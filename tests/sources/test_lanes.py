@@ -12,8 +12,8 @@ from broker.episodes import FAST_LANE, Answer, EpisodeFailed, Kind, Output
 from broker.sources.protocol import BadArguments
 from examples import ledger_policy, policy
 from tests import bundles
-from tests.fork.caches import shared_cache
-from tests.fork.notebook import LEDGER
+from tests.sandbox.fork.caches import shared_cache
+from tests.sandbox.fork.notebook import LEDGER
 from tests.sources.bundle_plays import call, leftovers, playing, processes, until
 
 RECORDS_ITS_RUN = """
@@ -36,6 +36,10 @@ def echo(value: object = None) -> str:
 async def chatty(context: Context) -> str:
     await context.info("one moment")
     return "line\\r\\n\\ndata: and another"
+
+@server.tool()
+def nothing() -> list[str]:
+    return []
 
 @server.tool()
 def large() -> str:
@@ -74,7 +78,7 @@ def with_server(folder, ending):
     return folder
 
 
-async def transcript(source, task, play):
+async def play_through(source, task, play):
     """All that the worker would be given. `play` makes calls with the function that it gets, and returns its reply."""
     seen = []
     try:
@@ -98,8 +102,8 @@ async def transcript(source, task, play):
 
 async def in_both_lanes(source, task, play):
     assert task.lane == FAST_LANE
-    fast = await transcript(source, task, play)
-    assert fast == await transcript(source, replace(task, lane="the episode API"), play)
+    fast = await play_through(source, task, play)
+    assert fast == await play_through(source, replace(task, lane="the episode API"), play)
     return fast
 
 
@@ -145,8 +149,9 @@ async def test_the_flag_sends_every_task_through_the_episode_api(serve, folder):
     assert {task.lane for task in tasks} == {"the episode API, because --episode-api is set"}
 
 
-@pytest.mark.servers
-async def test_a_version_that_is_not_listed_plays_through_the_episode_api(serve, folder, monkeypatch, request):
+async def test_a_version_that_is_not_listed_plays_through_the_episode_api_and_says_so(
+    serve, folder, monkeypatch, request, caplog
+):
     from broker.sources.agentenv import lanes
 
     monkeypatch.setitem(lanes.KNOWN_VERSIONS, "agentenv-framework", ("0.9.1",))
@@ -154,11 +159,11 @@ async def test_a_version_that_is_not_listed_plays_through_the_episode_api(serve,
     request.addfinalizer(lanes.unknown_version.cache_clear)
     source, tasks = await serve(bundles.counter(folder))
 
+    assert caplog.text.count("every task takes the episode API") == 1
     assert re.match(r"the episode API, because agentenv-framework is \S+, and .* knows only 0.9.1$", tasks[0].lane)
-    assert (await transcript(source, tasks[0], calling(("add", {"amount": 1}))))[-1].reward == 0.5
+    assert (await play_through(source, tasks[0], calling(("add", {"amount": 1}))))[-1].reward == 0.5
 
 
-@pytest.mark.servers
 @pytest.mark.parametrize(
     ("bundle", "options", "player"),
     [(bundles.WORKSHOP, {"reward": "value=0.9,report=0.1"}, policy), (LEDGER, {"sandbox": "fork"}, ledger_policy)],
@@ -179,20 +184,19 @@ async def test_every_example_task_reads_and_scores_the_same_in_both_lanes(
     assert len(rewards) > 16
 
 
-@pytest.mark.servers
 async def test_odd_arguments_and_outputs_read_the_same_in_both_lanes(serve, folder):
     values = [None, 10**30, 1e-320, "é\0😀", {"a": None, "": [1.0, True]}, "x" * 5_000_000]
     calls = [("echo", {"value": value}) for value in values]
-    calls += [(tool, {}) for tool in ("chatty", "large", "picture", "complain", "add", "absent")]
+    calls += [(tool, {}) for tool in ("chatty", "large", "picture", "complain", "add", "absent", "nothing")]
     source, tasks = await serve(with_server(folder, ODD_TOOLS))
 
     _, *outputs, verdict = await in_both_lanes(source, tasks[0], calling(*calls))
 
     assert [output.text for output, _ in outputs[:5]] == list(map(repr, values[:5]))
+    assert outputs[-1][0].text == '{"result":[]}'
     assert verdict.failure is None
 
 
-@pytest.mark.servers
 @pytest.mark.parametrize(("amount", "lost"), [(1, False), (413, False), (2, True), (404, True), (500, True)])
 async def test_a_refusal_is_the_models_and_a_broken_reply_is_not_in_both_lanes(serve, folder, amount, lost):
     source, tasks = await serve(with_server(folder, REFUSES))
@@ -202,7 +206,6 @@ async def test_a_refusal_is_the_models_and_a_broken_reply_is_not_in_both_lanes(s
     assert seen[-1] == Kind.LOST if lost else (seen[1][0].is_error, seen[-1].failure) == (True, None)
 
 
-@pytest.mark.servers
 @pytest.mark.parametrize("shared", [None, "one conversation"])
 async def test_a_verifier_is_shown_the_same_run_in_both_lanes(serve, folder, tmp_path, monkeypatch, shared):
     monkeypatch.setenv("RUNS", str(tmp_path / "runs"))
@@ -226,7 +229,6 @@ async def test_a_verifier_is_shown_the_same_run_in_both_lanes(serve, folder, tmp
         ]
 
 
-@pytest.mark.servers
 @pytest.mark.parametrize("second_system_prompt", [None, "", "You count.", "You check."])
 async def test_every_listed_step_and_field_plays_the_same_in_both_lanes(serve, folder, second_system_prompt):
     bundles.counter(folder, second_tool=True, reply_score=True)
@@ -257,7 +259,6 @@ async def test_every_listed_step_and_field_plays_the_same_in_both_lanes(serve, f
     assert seen[-1].scores == {"count": 0.5, "reply": 1, "both": 0.75}
 
 
-@pytest.mark.servers
 @pytest.mark.parametrize(("tolerant", "ending"), [(False, Kind.ENVIRONMENT_ERROR), (True, 0.5)])
 async def test_a_step_that_fails_between_turns_ends_the_same_in_both_lanes(serve, folder, tolerant, ending):
     bundles.counter(folder, second_tool=True, tolerant=tolerant)
@@ -269,7 +270,6 @@ async def test_a_step_that_fails_between_turns_ends_the_same_in_both_lanes(serve
     assert getattr(last, "reward", last) == ending
 
 
-@pytest.mark.servers
 async def test_a_turn_of_the_fast_lane_has_one_session_and_keeps_its_connection(serve, folder, monkeypatch):
     monkeypatch.setattr("broker.sources.agentenv.tool_session._STREAM_END_SECONDS", 60)
     monkeypatch.setattr("broker.sources.agentenv.tool_session.KEEP_ALIVE_SECONDS", 60)
@@ -281,7 +281,6 @@ async def test_a_turn_of_the_fast_lane_has_one_session_and_keeps_its_connection(
     assert first.split()[1] != second.split()[1]
 
 
-@pytest.mark.servers
 async def test_a_close_during_a_call_that_hangs_leaves_nothing(serve, folder, scratch):
     hangs = "@server.tool()\ndef hang() -> str:\n    open('hanging', 'w')\n    __import__('time').sleep(600)\n"
     source, tasks = await serve(with_server(folder, hangs))

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import copy
 
 import pytest
 
 from broker.episodes import MIB
 from broker.wire import broker_pb2 as pb
-from broker.wire.stream import MAX_HEARTBEAT, MAX_MESSAGE_BYTES, Stream
+from broker.wire.stream import MAX_HEARTBEAT, MAX_MESSAGE_BYTES, PIECE_BYTES, Stream
 
 
 class End:
@@ -24,7 +25,7 @@ class End:
     async def write(self, batch):
         self.written.append(batch)
         if self.peer:
-            self.peer.inbox.put_nowait(batch)
+            self.peer.inbox.put_nowait(copy.deepcopy(batch))
         await asyncio.sleep(0)
 
     async def take(self, count):
@@ -54,82 +55,78 @@ async def joined(dialling, dialled, opening):
         yield near, far
 
 
-def call(number, episode, size=0):
-    return pb.Request(id=number, episode=episode, call=pb.Call(arguments=bytes(size)))
+def call(number, size=0):
+    return pb.Request(id=number, call=pb.Call(arguments=bytes(size)))
 
 
-def output(number, size=0):
-    return pb.Reply(id=number, output=pb.Output(text="x" * size))
+HELLO = pb.Request(hello=pb.Hello())
 
 
-async def test_a_request_passes_a_large_one_unless_they_are_of_one_episode():
-    async with joined(pb.PlayRequest, pb.PlayResponse, pb.Request(hello=pb.Hello())) as (client, broker):
-        large, behind, other = call(1, "a", MIB), call(2, "a"), call(3, "b")
-        for frame in (large, behind, other):
+@pytest.mark.parametrize("size", [*range(PIECE_BYTES - 12, PIECE_BYTES - 7), 2 * PIECE_BYTES - 10, MIB])
+async def test_frames_arrive_in_order_and_no_message_is_much_over_a_piece(size):
+    async with joined(pb.PlayRequest, pb.PlayResponse, HELLO) as (client, broker):
+        broker.stream.send(pb.Reply())
+        frames = [call(1), call(2, size), call(3, size), *(call(number, 4000) for number in range(4, 100))]
+        for frame in frames:
             client.stream.send(frame)
-        assert await broker.take(3) == [other, large, behind]
-
-
-async def test_a_reply_passes_a_large_one_unless_they_are_of_one_episode():
-    async with joined(pb.PlayRequest, pb.PlayResponse, pb.Request(hello=pb.Hello())) as (client, broker):
-        for frame in (call(1, "a"), call(2, "a"), call(3, "b")):
-            client.stream.send(frame)
-        await broker.take(3)
-        for frame in (output(1, MIB), output(2), output(3)):
-            broker.stream.send(frame)
-        assert [reply.id for reply in await client.take(3)] == [3, 1, 2]
-
-
-async def test_a_dismissal_follows_every_command_and_a_finished_stream_delivers_them_all():
-    async with joined(pb.WorkRequest, pb.WorkResponse, pb.Report(join=pb.Join())) as (worker, broker):
-        large = pb.Command(slot=1, start=pb.Task(row=bytes(MIB)))
-        behind, other = [pb.Command(slot=slot, close=pb.Signal()) for slot in (1, 2)]
-        dismissal = pb.Command(dismiss="")
-        for frame in (large, behind, other, dismissal):
-            broker.stream.send(frame)
-        broker.stream.finish()
-        assert await worker.take(4) == [other, large, behind, dismissal]
-
-
-async def test_ordinary_outputs_leave_whole_unless_a_large_one_is_leaving():
-    async with joined(pb.WorkRequest, pb.WorkResponse, pb.Report(join=pb.Join())) as (worker, broker):
-        for slot, size in enumerate([8000, MIB, 8000, 100], 1):
-            broker.stream.send(pb.Command(slot=slot, start=pb.Task(row=bytes(size))))
-        assert [command.slot for command in await worker.take(4)] == [1, 4, 3, 2]
-        assert [command.slot for batch in broker.written for command in batch.frames] == [1, 4]
-
-
-async def test_a_crowd_of_ordinary_frames_leaves_in_short_batches_until_the_link_has_shown_its_speed():
-    async with joined(pb.PlayRequest, pb.PlayResponse, pb.Request(hello=pb.Hello())) as (client, broker):
-
-        async def longest_batch():
-            client.written.clear()
-            for number in range(200):
-                client.stream.send(call(number, str(number), 4000))
-            await broker.take(200)
-            return max(len(batch.frames) for batch in client.written)
-
-        assert await longest_batch() == 16
-        assert 200 in [await longest_batch() for _ in range(10)]
+        assert await broker.take(len(frames)) == frames
+        assert max(batch.ByteSize() for batch in client.written) < PIECE_BYTES + 1000
 
 
 async def test_small_frames_leave_whole_in_one_batch():
-    async with joined(pb.PlayRequest, pb.PlayResponse, pb.Request(hello=pb.Hello())) as (client, broker):
+    async with joined(pb.PlayRequest, pb.PlayResponse, HELLO) as (client, broker):
         for number in range(100):
-            client.stream.send(call(number, str(number), 200))
+            client.stream.send(call(number, 200))
         await broker.take(100)
         assert [len(batch.frames) for batch in client.written if batch.frames] == [1, 100]
 
 
-async def test_a_peer_that_knows_no_pieces_is_sent_whole_frames_in_order():
+async def test_a_finished_stream_delivers_all_that_was_sent():
+    async with joined(pb.WorkRequest, pb.WorkResponse, pb.Report(join=pb.Join())) as (worker, broker):
+        frames = [pb.Command(welcome=pb.Welcome()), pb.Command(start=pb.Task(row=bytes(MIB))), pb.Command(dismiss="")]
+        for frame in frames:
+            broker.stream.send(frame)
+        broker.stream.finish()
+        assert await worker.take(3) == frames
+
+
+@pytest.mark.parametrize("first_batch", [{}, {"flow": {}}])
+async def test_a_large_frame_waits_to_learn_whether_the_peer_takes_pieces(first_batch):
     client, broker = End(pb.PlayRequest), End(pb.PlayResponse)
     client.peer = broker
     async with running(client):
-        frames = [pb.Request(hello=pb.Hello()), call(1, "a", MIB), call(2, "b")]
-        for frame in frames:
+        for frame in (HELLO, call(1, MIB)):
             client.stream.send(frame)
-        client.inbox.put_nowait(pb.PlayResponse(frames=[pb.Reply()]))
-        assert [frame for _ in frames for frame in (await broker.read()).frames] == frames
+        assert await broker.read() == pb.PlayRequest(frames=[HELLO], flow={})
+        client.inbox.put_nowait(pb.PlayResponse(**first_batch))
+        assert list((await broker.read()).frames) == ([] if "flow" in first_batch else [call(1, MIB)])
+
+
+async def test_a_peer_that_speaks_and_never_reads_is_given_up():
+    class Unread(End):
+        async def read(self):
+            await asyncio.sleep(0)
+            return pb.PlayRequest()
+
+        async def write(self, batch):
+            await asyncio.Future()
+
+    broker = Unread(pb.PlayResponse)
+    broker.stream.set_heartbeat(0.001)
+    assert "did not" in (await broker.run()).reason
+
+
+async def test_a_peer_that_paces_itself_gets_its_receipts_and_may_mix_its_frames_pieces():
+    client, broker = End(pb.PlayRequest), End(pb.PlayResponse)
+    broker.peer = client
+    first, second = (call(number, 100).SerializeToString() for number in (1, 2))
+    pieces = [pb.Piece(track=1, data=first[:9]), pb.Piece(data=second, last=True)]
+    pieces.append(pb.Piece(track=1, data=first[9:], last=True))
+    async with running(broker):
+        for mark, piece in enumerate(pieces, 1):
+            broker.inbox.put_nowait(pb.PlayRequest(flow=pb.Flow(pieces=[piece], mark=mark)))
+            assert (await client.read()).flow.receipt == mark
+        assert await broker.take(2) == [call(2, 100), call(1, 100)]
 
 
 @pytest.mark.parametrize(

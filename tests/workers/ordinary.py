@@ -235,7 +235,7 @@ def wander():
     os.chdir("/")
 
 
-# Wear
+# Leaks
 
 meeting = threading.Barrier(64)
 

@@ -60,7 +60,7 @@ class RayCluster:
 
 
 @contextlib.contextmanager
-def ray_cluster():
+def ray_cluster(python=sys.executable):
     folder = Path(tempfile.mkdtemp(prefix="ray"))  # short, since Ray's sockets are in it
     environment = {
         "RAY_TMPDIR": str(folder),
@@ -72,7 +72,7 @@ def ray_cluster():
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     home = {"HOME": str(folder), "XDG_STATE_HOME": str(folder / "state")}
     nodes = os.environ | environment | home | {"CUDA_VISIBLE_DEVICES": "0"}
-    command, pipes = [sys.executable, "-m", __name__], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    command, pipes = [python, "-m", __name__], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     try:
         with (
             (folder / "log").open("w") as log,

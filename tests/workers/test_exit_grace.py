@@ -2,7 +2,8 @@
 
 import pytest
 
-from broker.workers.launcher import EXIT_GRACE, ExitGrace, Health
+from broker.episodes import Health
+from broker.launchers.launched_workers import EXIT_GRACE, ExitGrace
 
 
 def test_the_grace_runs_from_when_the_worker_is_first_seen_gone():

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
+import shutil
 import signal
 import socket
 from collections import Counter
-from pathlib import Path
 
 from broker.client import Client
 from broker.episodes import Kind
@@ -83,11 +83,13 @@ async def test_a_killed_worker_loses_only_its_own_episodes_and_leaves_nothing_be
 
 
 async def test_a_copy_elsewhere_is_taken_if_it_is_the_same_and_refused_by_name_if_it_differs(stack, tmp_path):
-    for name, change in (("same", ""), ("other", "TASKS += 0\n")):
-        (tmp_path / f"{name}.py").write_text(Path(counting.__file__).read_text() + change)
-    broker = await stack.broker("--workers=0", source=f"tally={counting.SOURCE}")
-    stack.worker(broker, "python:same:Counting", "--slots=2", cwd=tmp_path)
-    other = stack.worker(broker, "python:other:Counting", "--slots=5", cwd=tmp_path)
+    for name, more in (("brokers", 0), ("same", 0), ("other", 1)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "rules.py").write_text(f"MORE = {more}")
+        shutil.copy(counting.__file__, tmp_path / name / ("mine.py" if name == "brokers" else "copied.py"))
+    broker = await stack.broker("--workers=0", source="tally=python:mine:Counting", cwd=tmp_path / "brokers")
+    stack.worker(broker, "python:copied:Counting", "--slots=2", cwd=tmp_path / "same")
+    other = stack.worker(broker, "python:copied:Counting", "--slots=5", cwd=tmp_path / "other")
 
     assert await other.ended() == 1
     (line,) = other.output.splitlines()

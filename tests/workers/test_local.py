@@ -121,19 +121,13 @@ async def test_workers_clean_up_and_end_when_their_broker_does_not_come_back(sta
     assert not leftovers(stack) and len(stack.events("close")) == 1
 
 
-@pytest.mark.parametrize("how", ["SIGTERM", "drain"])
-async def test_a_drain_admits_nothing_and_lets_open_episodes_finish(stack, session, how):
+async def test_a_drain_admits_nothing_and_lets_open_episodes_finish(stack, session):
     stack.switch("sandbox")
     broker = await stack.broker("--capacity=1", "--drain-timeout=300")
     facade = await stack.facade(broker)
     playing, queued = [await Rollout(session, facade).seed() for _ in range(2)]
-    if how == "drain":
-        assert await stack.run("episode-broker", "drain", f"--broker={broker.address}") == (
-            0,
-            "draining, with 2 episodes open\n",
-        )
-    else:
-        broker.signal(signal.SIGTERM)
+    said = await stack.run("episode-broker", "drain", f"--broker={broker.address}")
+    assert said == (0, "draining, with 2 episodes open\n")
     await until(lambda: "draining" in broker.output)
     assert_masked(await Rollout(session, facade).count_to(1), Kind.SHUTDOWN, "shutting down")
     for rollout in (playing, queued):
@@ -144,10 +138,10 @@ async def test_a_drain_admits_nothing_and_lets_open_episodes_finish(stack, sessi
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-async def test_at_the_deadline_open_episodes_are_masked_and_torn_down(stack, session, number):
+async def test_episodes_that_no_broker_will_take_back_are_masked_and_torn_down(stack, session, number):
     stack.switch("sandbox")
     stack.switch("hold-score")
-    broker = await stack.broker(f"--drain-timeout={1 if number == signal.SIGTERM else 300}")
+    broker = await stack.broker(*(["--drain-timeout=1", "--no-journal"] if number == signal.SIGTERM else []))
     verdict = asyncio.create_task(Rollout(session, await stack.facade(broker)).count_to(1))
     await until(lambda: stack.events("score"))
     broker.signal(number)

@@ -66,7 +66,7 @@ async def test_children_end_with_a_killed_worker_and_with_the_broker(stack, spaw
     await until_ended(first)
 
     second = await spawn(broker)
-    broker.signal(signal.SIGTERM)
+    broker.signal(signal.SIGINT)
     assert await broker.ended() == 0
     assert not any(is_running(pid, "sleep") for pid in second)
 

@@ -8,6 +8,8 @@ import secrets
 import shutil
 import signal
 import socket
+import sysconfig
+import venv
 from collections import Counter
 from pathlib import Path
 
@@ -21,17 +23,18 @@ from broker.wire.channel import Credentials
 from examples.policy import Step, next_action
 from tests import counting
 from tests.bundles import WORKSHOP, workshop_copy
+from tests.sources.classes.plays import GUESS
 from tests.stack import is_running, status, until, until_usage, workers
 from tests.upstreams import free_port
-from tests.workers import ordinary, plain_python
+from tests.workers import ordinary, plain_python, words
 from tests.workers.ray_cluster import ray_cluster
 
 SANDBOXES = {"resources": {"sandbox": 2}}
 WITH_A_SHORT_CALM = """
 from broker.cli.main import main
-from broker.workers.ray import scale
+from broker.launchers.ray import launcher
 
-scale.CALM = 1.0
+launcher.CALM = 1.0
 main()
 """
 
@@ -101,6 +104,14 @@ async def workshop_rewards(broker):
     async with Client(broker.address) as client:
         tasks = [task for task in (await client.describe())[1].tasks if task.split == "eval"]
         return dict(await asyncio.gather(*map(play, tasks)))
+
+
+async def test_a_class_in_a_file_plays_from_its_copy(stack, cluster, tmp_path):
+    (tmp_path / "mine").mkdir()
+    broker = await stack.broker(cluster.flag, source=shutil.copy(GUESS, tmp_path / "mine"))
+    async with Client(broker.address) as client, client.play("guess", "train", 7) as episode:
+        assert (await episode.call("guess", {"number": 7})).text == "right"
+        assert (await episode.verify()).reward == 1
 
 
 async def test_the_workshop_scores_as_on_one_host_from_its_copies_on_every_node(stack, cluster, tmp_path):
@@ -364,6 +375,12 @@ async def test_actors_serve_the_version_that_was_reloaded_and_not_a_later_edit(s
             assert (await after.verify()).reward == 100
 
 
+async def test_actors_play_one_problem_with_the_modules_beside_the_source(stack, cluster, tmp_path):
+    project = words.write(tmp_path / "project")
+    broker = await stack.broker(cluster.flag, "--workers=2", "--ray-slots=1", source=words.SOURCE, cwd=project)
+    assert await words.told_by(broker, workers=2) == {words.expected()}
+
+
 async def test_a_request_that_no_node_can_meet_is_one_line(stack, cluster):
     said = await refusal(stack, cluster.flag, "--ray-cpus=3", "--ray-resources=sandbox=1")
 
@@ -377,6 +394,23 @@ async def test_an_address_that_workers_cannot_reach_is_one_line(stack, cluster):
         said = await refusal(stack, cluster.flag, f"--advertise={address}")
 
     assert f"could not reach the broker at {address} from node" in said and "--advertise" in said
+
+
+async def test_a_bundle_runs_on_a_cluster_whose_own_python_lacks_this_package(stack, tmp_path):
+    venv.create(tmp_path / "trainer", symlinks=True)
+    (packages,) = tmp_path.glob("trainer/lib/python*/site-packages")
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))  # Ray, but no editable install
+    python = tmp_path / "trainer/bin/python"
+    assert (await stack.run(python, "-I", "-c", "import ray, broker.episodes"))[0] == 1
+    stack.expected_error = "No module named 'broker"
+    del stack.environment["PYTHONPATH"]
+
+    with ray_cluster(python) as cluster:
+        cluster.start(include_dashboard=False)
+        broker = await stack.broker(joined(stack, cluster).flag, "--reward=value", source=WORKSHOP)
+        assert len(set((await workshop_rewards(broker)).values())) > 4
+        broker.signal(signal.SIGTERM)
+        assert await broker.ended() == 0
 
 
 async def test_a_cluster_that_autoscales_is_waited_for_and_a_lost_one_is_joined_again(stack):

@@ -1,16 +1,21 @@
 """What the Ray launcher decides without a cluster."""
 
-import tarfile
+import os
+import subprocess
+import sys
 
 import pytest
+from ray._private.runtime_env.packaging import unzip_package
 
 from broker.episodes import BrokerError
-from broker.settings import BrokerOptions, BundleTable
+from broker.launchers.ray.dial_back import address_to_dial, certificate_to_trust
+from broker.launchers.ray.launcher import CALM, Scale
+from broker.settings.options import BrokerOptions, BundleTable
 from broker.sources.spec import SourceSpec
-from broker.workers.ray.dial_back import address_to_dial, certificate_to_trust
+from broker.sources.versions.version import Version
+from broker.workers.ray.driver import worker_environment
 from broker.workers.ray.messages import Connected
 from broker.workers.ray.needs import Needs, Node
-from broker.workers.ray.scale import CALM, Scale
 from broker.workers.ray.source_copy import MAX_BYTES, SourceCopy
 from tests.bundles import workshop_copy
 
@@ -83,21 +88,44 @@ def test_mutual_tls_is_refused(tmp_path):
         certificate_to_trust(BrokerOptions(tls_ca=tmp_path / "ca.pem"))
 
 
+def test_a_worker_runs_in_the_brokers_python_if_its_node_has_that_and_else_in_the_one_on_its_path(
+    tmp_path, monkeypatch
+):
+    def install(path):
+        path.write_text(f"#!/bin/sh\necho '{path.name}'")
+        path.chmod(0o755)
+
+    def started():
+        command = ["/bin/sh", "-c", f"exec {worker_environment({})['py_executable']}"]
+        return subprocess.check_output(command, env={"PATH": str(tmp_path)}, text=True).strip()
+
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "our $python"))
+    install(tmp_path / "python3")
+    assert started() == "python3"
+    install(tmp_path / "our $python")
+    assert started() == "our $python"
+
+
+@pytest.mark.parametrize("job", [{"py_executable": "/opt/python"}, {"pip": ["ours"]}, {"conda": "ours"}])
+def test_a_job_that_has_chosen_a_python_keeps_it(job):
+    assert "py_executable" not in worker_environment(job)
+
+
 def test_a_bundles_copy_has_its_digest_and_its_modes(tmp_path, monkeypatch):
-    bundle, archive = workshop_copy(tmp_path / "shop"), tmp_path / "packed.tar.gz"
+    bundle, archive = workshop_copy(tmp_path / "shop"), tmp_path / "packed.zip"
     (tmp_path / "outside").write_text("linked")
     (bundle / "link").symlink_to(tmp_path / "outside")
     (bundle / "run.sh").touch(0o755)
+    os.utime(bundle / "run.sh", (0, 0))  # before any date that a zip can hold
     (bundle / ".venv").mkdir()
     (bundle / ".venv" / "lib64").symlink_to(tmp_path)
 
     packed = SourceCopy.pack(SourceSpec(str(bundle)), archive)
-    with tarfile.open(archive) as tar:
-        tar.extractall(tmp_path / "node", filter="data")
+    unzip_package(str(archive), str(tmp_path / "node"), remove_top_level_directory=False, unlink_zip=False)
     monkeypatch.chdir(tmp_path / "node")
     copy = SourceSpec(packed.open())
 
-    assert copy.folder != bundle and copy.digest() == SourceSpec(str(bundle)).digest()
+    assert copy.folder != bundle and Version.read(copy).digest == Version.read(SourceSpec(str(bundle))).digest
     assert (copy.folder / "run.sh").stat().st_mode & 0o100 and not (copy.folder / ".venv").exists()
 
 

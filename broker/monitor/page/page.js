@@ -2,18 +2,19 @@
 
 import { charts } from "./charts.js";
 import { html, update } from "./dom.js";
+import { rewardCharts } from "./rewards.js";
 
 const PATIENCE = 10_000;
 const FIRST_INTERVAL = 1;
+const RESTS_PER_CHART = 10;
 
-const clock = (date) => date.toLocaleTimeString([], { hourCycle: "h23" });
-const query = (name, value) => `${name}=${encodeURIComponent(value)}`;
+const query = (fields) => new URLSearchParams(Object.entries(fields).filter(([, value]) => value));
 const badge = (condition) => html("span", { class: `badge ${condition}` }, condition);
-const tasksLink = (key) => html("a", { href: `tasks?${query("bundle", key)}` }, "tasks");
-const clipped = (text) => html("span", { class: "clipped", title: text }, text);
+const tasksLink = (bundle, job) => html("a", { href: `tasks?${query({ bundle, job })}` }, "tasks");
+const named = (text) => html("span", { class: "name" }, text);
 
 function table({ title, columns, rows, names }) {
-  const cell = (tag, text, i) => (i < names ? html(tag, { class: "words" }, clipped(text)) : html(tag, {}, text));
+  const cell = (tag, text, i) => (i < names ? html(tag, { class: "words" }, named(text)) : html(tag, {}, text));
   const row = (tag, cells) => html("tr", {}, ...cells.map((text, i) => cell(tag, text, i)));
   const body = html("table", {}, row("th", columns), ...rows.map((cells) => row("td", cells)));
   const scroller = html("div", { class: "table", tabindex: 0, role: "region", "aria-label": title }, body);
@@ -29,9 +30,10 @@ function reasonOf({ reason, whole_reason }) {
 }
 
 function note(tag, classes, each) {
-  const time = each.at && html("time", {}, clock(new Date(each.at * 1000)));
-  const link = each.episode && html("a", { href: `episode?${query("id", each.episode)}` }, "transcript");
-  const line = html("p", {}, time, html("span", {}, ` ${each.text} `), link);
+  const time = each.at && html("time", {}, each.at);
+  const link = each.episode && html("a", { href: `episode?${query({ id: each.episode })}` }, "transcript");
+  const all = each.episodes?.verdict && html("a", { href: `episodes?${query(each.episodes)}` }, "all of them");
+  const line = html("p", {}, time, html("span", {}, ` ${each.text} `), link, all);
   return html(tag, { class: `note ${classes}` }, line, reasonOf(each));
 }
 
@@ -54,9 +56,9 @@ function rank({ key, name, condition, figures, notes }, shown) {
     "li",
     { "data-key": key, ...(key === shown && { "aria-current": "true" }) },
     badge(condition),
-    html("a", { class: "clipped", title: name, href: `#${query("bundle", key)}` }, name),
+    html("a", { class: "name", href: `#${query({ bundle: key })}` }, name),
     html("span", { class: "figures" }, ...Object.entries(figures).map(figure)),
-    html("span", { class: "clipped first-note", title: first }, first),
+    html("span", { class: "first-note", title: first }, first),
     tasksLink(key),
   );
 }
@@ -73,18 +75,19 @@ function bundle({ key, name, condition, summary, notes }, { tables, masks }, his
     { id: "bundle", "data-key": `bundle ${key}` },
     html("div", { class: "heading" }, ...heading),
     banners(notes),
+    rewards.bundle === key && rewardCharts(rewards, (job) => tasksLink(key, job)),
     charts(history),
     html("div", { class: "tables" }, ...tables.map(table)),
     listed("Masks since the start", masks),
   );
 }
 
-function draw({ overview, shown, detail, history }) {
+function draw({ overview, shown, unknown, detail, history }) {
   const brief = overview.bundles.find((each) => each.key === shown);
   const last = [listed("Incidents", overview.incidents), brief && table(detail.workers)];
   update(document.querySelector("main"), [
-    banners(overview.notices),
-    overview.bundles.length > 1 && ranking(overview, shown),
+    banners([...overview.notices, ...(unknown ? [{ text: `There is no bundle "${unknown}".`, condition: "troubled" }] : [])]),
+    (unknown || overview.bundles.length > 1) && ranking(overview, shown),
     brief && bundle(brief, detail, history),
     html("section", {}, html("div", { class: "tables even" }, ...last)),
   ]);
@@ -94,11 +97,10 @@ function draw({ overview, shown, detail, history }) {
 
 class Refused extends Error {}
 
-async function ask() {
-  const wanted = new URLSearchParams(location.hash.slice(1)).get("bundle") ?? "";
+async function ask(file, bundle, signal) {
   // Made without the page's own address, which fetch refuses if a password is in it.
-  const address = new URL(`page.json?${query("bundle", wanted)}`, location.origin + location.pathname);
-  const response = await fetch(address, { signal: AbortSignal.timeout(PATIENCE) });
+  const address = new URL(`${file}?${query({ bundle })}`, location.origin + location.pathname);
+  const response = await fetch(address, { signal });
   if (response.status === 401) throw new Refused();
   if (!response.ok) throw new Error(`HTTP ${response.status}`);
   return response.json();
@@ -110,6 +112,23 @@ function whyStale(answer) {
   return getSelection().isCollapsed ? "" : "Updates are paused while text is selected.";
 }
 
+// The rewards come apart from the rest, and seldom if they take long, so that a long journal holds nothing up.
+let rewards = {};
+let rewardsDueAt = 0;
+
+async function renewRewards(bundle) {
+  const began = performance.now();
+  if (began < rewardsDueAt && (rewards.bundle === bundle || rewardsDueAt === Infinity)) return;
+  rewardsDueAt = Infinity;
+  const answer = await ask("rewards.json", bundle).catch(() => null);
+  const took = Math.min(performance.now() - began, PATIENCE);
+  rewardsDueAt = performance.now() + RESTS_PER_CHART * took;
+  if (!answer) return;
+  const isNew = rewards.bundle !== bundle;
+  rewards = { ...answer, bundle };
+  if (isNew) wake();
+}
+
 let wake = () => {};
 addEventListener("hashchange", () => {
   getSelection().removeAllRanges();
@@ -119,15 +138,17 @@ addEventListener("hashchange", () => {
 const stale = document.getElementById("stale");
 let seconds = FIRST_INTERVAL;
 while (true) {
-  const answer = await ask().catch((error) => error);
+  const wanted = new URLSearchParams(location.hash.slice(1)).get("bundle");
+  const answer = await ask("page.json", wanted, AbortSignal.timeout(PATIENCE)).catch((error) => error);
   const why = whyStale(answer);
   document.body.classList.toggle("away", answer instanceof Error);
   stale.hidden = !why;
   if (stale.textContent !== why) stale.textContent = why;
   if (!why) {
     seconds = answer.interval;
-    document.getElementById("updated").textContent = `updated ${clock(new Date())}`;
+    document.getElementById("updated").textContent = `updated ${answer.at}`;
     draw(answer);
+    if (answer.shown) renewRewards(answer.shown);
   }
   await new Promise((resolve) => {
     wake = resolve;

@@ -5,7 +5,10 @@ that the environments outlived the verifiers, since a verifier may well give a d
 """
 
 import asyncio
+import math
+import time
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Any, cast
 
 import httpx
@@ -19,7 +22,7 @@ from agent_env.task_step.task_steps.prompt_agent import PromptAgentTaskStep
 
 from broker.episodes import EpisodeFailed, Kind, Output, Tool
 from broker.sources.agentenv import records
-from broker.sources.agentenv.poll_relay import PollRelay
+from broker.sources.agentenv.patches import polls_held
 from broker.sources.agentenv.run import Run, Setting, Turn, failure
 from broker.sources.agentenv.tool_session import as_tool
 from broker.sources.content import output_from_blocks
@@ -28,6 +31,8 @@ from broker.sources.protocol import BadArguments
 _NO_DEADLINE_SECONDS = 30 * 24 * 3600  # the broker's timeouts end a slow turn or call, and AgentEnv's must not
 _HELD_POLL_SECONDS = 0.01
 _UNHELD_POLL_SECONDS = 0.25
+_ABANDON_SECONDS = 20
+"""For AgentEnv to end the turns of a failed run. It misses one that was still opening, whose polls then fail."""
 
 
 class _Hook(TaskStep):
@@ -48,14 +53,16 @@ class _Prompt(PromptAgentTaskStep):
     run: "ApiRun"
 
     async def execute(self, context: TaskStepContext) -> TaskStepContext:
-        held = await self.run.hold_polls(self.agent_name)
+        in_process = (agent for agent in context.deployed_agents if not agent.sandbox_id)
+        held = next((agent.a2a_url for agent in in_process if agent.agent_name == self.agent_name), None)
         # The interval also paces a simulated user's polls and a live trajectory's, and those are not held.
         quick = held and self.max_conversation_turns == 1 and not self.live_trajectory
         interval = _HELD_POLL_SECONDS if quick else _UNHELD_POLL_SECONDS
         self.poll_interval_seconds = interval  # type: ignore[assignment]  # it is only ever slept for
         self.timeout_seconds = _NO_DEADLINE_SECONDS
         self.trajectory_output_prefix = self.trajectory_output_prefix or records.trajectory_prefix(context)
-        return await super().execute(context)
+        with polls_held(held, self.run.until_turn_over) if held else nullcontext():
+            return await super().execute(context)
 
 
 class _ApiTurn(Turn):
@@ -86,11 +93,10 @@ class _ApiTurn(Turn):
 
 
 class ApiRun(Run):
-    def __init__(self, task: AgentEnvTask, setting: Setting, relay: PollRelay) -> None:
+    def __init__(self, task: AgentEnvTask, setting: Setting) -> None:
         super().__init__(task, setting)
-        self._relay = relay
         self._turn_over = asyncio.Event()
-        self._relayed = False
+        self._polls_end_at = math.inf
 
     async def start(self) -> None:
         first = _Hook("first", self._watch)
@@ -121,17 +127,16 @@ class ApiRun(Run):
         self._deployed = True
         return _ApiTurn(turn) if turn else None
 
-    async def hold_polls(self, agent_name: str) -> bool:
-        """Sends AgentEnv's polls of the played agent through the relay, unless the agent is in a sandbox."""
-        for agent in self._context.deployed_agents:
-            if agent.agent_name == agent_name and agent.a2a_url and not (agent.sandbox_id or self._relayed):
-                self._relayed = True
-                route = self._relay.route(agent.a2a_url, self._turn_over)
-                agent.a2a_url = await self._cleanup.enter_async_context(route)
-        return self._relayed
+    async def until_turn_over(self) -> None:
+        await self._turn_over.wait()
+        if time.monotonic() > self._polls_end_at:
+            raise EpisodeError("the episode was closed")
 
     async def _tear_down(self, starting: Awaitable[StartedRun]) -> None:
         started = await starting
+        if any(step["is_fatal"] for step in self._failed_steps()):  # `abandon` would then wait for a held poll
+            self._polls_end_at = time.monotonic() + _ABANDON_SECONDS
+            self._turn_over.set()
         await started.abandon("the episode was closed")
         await asyncio.to_thread(records.prune_run, started.id, self._context)
 

@@ -5,6 +5,8 @@ A task's id is its name in the bundle. AgentEnv's own id holds the folder's path
 
 import hashlib
 import json
+import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,16 +16,16 @@ from agent_env.task import EpisodeError, EpisodeSpec
 from agent_env.task import Task as AgentEnvTask
 
 from broker.console.logs import opening_log
-from broker.episodes import BrokerError, Task
-from broker.sources.agentenv import large_bundles
-from broker.sources.agentenv.lanes import lane_of
-from broker.sources.digests import digest_of_definition
+from broker.episodes import EVERY_SPLIT, BrokerError, Task
+from broker.sources.agentenv.lanes import lane_of, warn_of_unknown_version
 from broker.sources.reward import Reward
+from broker.sources.task_digest import digest_of_definition
 
-_ALL = "all"
 # Stands for any folder's path in the ids of its entities, so that every copy of a bundle has the same toolsets.
 _ID_ROOT = "@local/episode-broker/bundle"
 _TOOL_FIELDS = ("type", "env_id", "env_version", "env_ids", "agent_name", "role", "action", "tools", "triggers")
+_MANY_TASKS = 500
+_PROGRESS_SECONDS = 2
 
 
 def locate(source: str) -> tuple[Path, str]:
@@ -45,15 +47,14 @@ class PreparedBundle:
     def __init__(self, folder: Path, id_root: str, sandbox: str | None, reward: Reward, *, episode_api: bool) -> None:
         entries = parse_bundle(folder, id_root=id_root).entries
         evals = [entry.name for entry in entries if entry.kind is BundleKind.EVAL]
-        if _ALL in evals:
-            raise BrokerError(f'the eval "{_ALL}" has the name of the split that holds every task. Rename it.')
+        if EVERY_SPLIT in evals:
+            raise BrokerError(f'the eval "{EVERY_SPLIT}" has the name of the split that holds every task. Rename it.')
         written_steps = {entry.name: entry.config for entry in entries if entry.kind is BundleKind.TASK}
         names = list(written_steps)
-        progress = large_bundles.progress(folder.name, len(names))
-        with large_bundles.shortcuts():
-            prepared = prepare_bundle(
-                folder, tasks=names, evals=evals, sandbox=sandbox, on_progress=progress, id_root=id_root, played=True
-            )
+        progress = _progress(folder.name, len(names))
+        prepared = prepare_bundle(
+            folder, tasks=names, evals=evals, sandbox=sandbox, on_progress=progress, id_root=id_root, played=True
+        )
 
         playable: dict[str, Task] = {}
         refusals = []
@@ -73,8 +74,10 @@ class PreparedBundle:
             raise BrokerError(f'no task of "{folder}" can be played: {why}. Add a task that prompts one agent.')
         for why in refusals:
             opening_log.warning("left out: %s", why)
+        if not episode_api:
+            warn_of_unknown_version()
 
-        splits = {_ALL: list(playable)}
+        splits = {EVERY_SPLIT: list(playable)}
         splits |= {split.entry.name: [task.id for task in split.references] for split in prepared.plan.evals}
         self.tasks: list[Task] = []
         for split, ids in splits.items():
@@ -85,6 +88,25 @@ class PreparedBundle:
 
     def original(self, task: Task) -> AgentEnvTask:
         return self._originals[task.task_id]
+
+
+def _progress(bundle: str, tasks: int) -> Callable[[str], None]:
+    """Takes AgentEnv's lines: one for each thing that it has written, and one before each long wait."""
+    written = 0
+    said_at = time.monotonic()
+    if tasks >= _MANY_TASKS:
+        opening_log.info('opening "%s": reading %s tasks', bundle, f"{tasks:,}")
+
+    def hear(line: str) -> None:
+        nonlocal written, said_at
+        if "can take minutes" in line:
+            opening_log.info('opening "%s": %s', bundle, line)
+        written += line.startswith("tasks/")
+        if tasks >= _MANY_TASKS and written and time.monotonic() - said_at >= _PROGRESS_SECONDS:
+            said_at = time.monotonic()
+            opening_log.info('opening "%s": %s of %s tasks are stored', bundle, f"{written:,}", f"{tasks:,}")
+
+    return hear
 
 
 def _step_with_skills(task: AgentEnvTask) -> str | None:

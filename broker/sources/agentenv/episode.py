@@ -2,10 +2,16 @@
 
 from broker.episodes import END_TURN, Answer, EpisodeFailed, Kind, Output, Verdict
 from broker.sources.agentenv.run import Run, Turn
+from broker.sources.forwarding.calls import (
+    END_TURN_TOOL,
+    ENDED,
+    parse_response,
+    raise_if_unreached,
+    shallow_arguments,
+    turn_output,
+)
 from broker.sources.protocol import Episode
 from broker.sources.reward import Reward
-from broker.sources.tool_faults import raise_if_unreached, shallow_arguments
-from broker.sources.turns import END_TURN_TOOL, ENDED, parse_response, turn_output
 
 
 class AgentEnvEpisode(Episode):
@@ -36,8 +42,12 @@ class AgentEnvEpisode(Episode):
             return turn_output(following.prompt, following.system_prompt if changed else None)
         if all(tool != offered.name for offered in self.tools):
             return Output.unknown_tool(tool)
-        output = await turn.call(tool, shallow_arguments(arguments))
-        raise_if_unreached(tool, output)
+        try:
+            output = await turn.call(tool, shallow_arguments(arguments))
+            raise_if_unreached(tool, output)
+        except EpisodeFailed:
+            await self._run.raise_if_ended()
+            raise
         if output.is_error:
             await self._run.check_alive()
         return output

@@ -1,6 +1,6 @@
 """The fast lane: a run that takes AgentEnv's own steps one by one, with no agent, polls or records of the run.
 
-The episode API serves an agent for each run, which stands in for the model. Here the two steps that concern the agent
+The episode API serves an agent for each run, which speaks for the model. Here the two steps that concern the agent
 are done in place. `deploy_agent` notes which environments the model acts in. `prompt_agent` is a turn: it calls those
 environments itself, and leaves the reply where verifiers look for it. lanes.py says which tasks that is enough for.
 """
@@ -28,7 +28,7 @@ from broker.sources.agentenv import records
 from broker.sources.agentenv.run import Run, Setting, Turn, failure
 from broker.sources.agentenv.tool_session import ToolSession, ToolSessionError
 from broker.sources.agentenv.verifier import Verifier
-from broker.sources.forks import end_if_fork
+from broker.sources.python.forked_children import end_if_fork
 
 log = logging.getLogger(__name__)
 

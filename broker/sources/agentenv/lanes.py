@@ -18,9 +18,11 @@ from agent_env.task_step.task_steps.verifiers.agent_prompt_response_verifier imp
 from agent_env.task_step.task_steps.verifiers.aggregate_verifiers import AggregateVerifiersTaskStep
 from agent_env.task_step.task_steps.verifiers.env_outcome_verifier import EnvOutcomeVerifierTaskStep
 
+from broker.console.logs import opening_log
 from broker.episodes import FAST_LANE
 
 KNOWN_VERSIONS = {"agentenv-framework": ("0.9.1364",), "agentenv-framework-protocol": ("0.1.379",)}
+"""The `agentenv` extra installs the last of them."""
 
 _OF_EVERY_STEP = "id type version fail_task_on_error depends_on"
 _FIELDS = {
@@ -59,6 +61,15 @@ def unknown_version() -> str:
         if installed not in known:
             return f"{package} is {installed}, and the fast lane knows only {', '.join(known)}"
     return ""
+
+
+def warn_of_unknown_version() -> None:
+    if why := unknown_version():
+        opening_log.warning(
+            "every task takes the episode API, at over twice the CPU, because %s. "
+            'For the fast lane, install this package again with its "agentenv" extra.',
+            why,
+        )
 
 
 def _unknown_step(steps: Sequence[TaskStep]) -> str:

@@ -1,13 +1,14 @@
 """One run of a task, in either lane, watched so that a failure never passes for a score.
 
 A lane takes the task's steps in order and stops at each turn. What a failed step means, whether the environments are
-alive and which scores are sound is decided here, so that the lanes cannot come to differ in it.
+alive and which scores are real is decided here, so that the lanes cannot come to differ in it.
 """
 
 import asyncio
 import copy
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,6 @@ from typing import Any, cast
 
 from agent_env.env.env import DeployedEnv
 from agent_env.task import Task as AgentEnvTask
-from agent_env.task.task import recorded_scores
 from agent_env.task_step.context import TaskStepContext
 from agent_env.task_step.task_step import TaskStep
 from agent_env.task_step.task_steps.teardown_sandboxes import TORN_DOWN_KEY
@@ -23,6 +23,7 @@ from agent_env.task_step.task_steps.verifiers.env_outcome_verifier import EnvOut
 
 from broker.episodes import EpisodeFailed, Kind, Output, Tool
 from broker.sources.agentenv.bundle import scoring_steps
+from broker.sources.agentenv.grades import scores_by_step
 from broker.sources.agentenv.sandboxes import Sandboxes
 from broker.sources.agentenv.tool_session import ToolSession, ToolSessionError
 from broker.sources.agentenv.verifier import Verifier
@@ -41,6 +42,8 @@ class Setting:
     sandboxes: Sandboxes
     modules: Path
     """Where verifiers are imported from."""
+    why_ended: Callable[[str], Awaitable[str]] | None = None
+    """Given a sandbox's id. Only our own sandboxes can tell."""
 
 
 class Turn(ABC):
@@ -76,12 +79,7 @@ class Run(ABC):
 
     def scores(self) -> dict[str, float]:
         """The finished run's scores by step, with NaN for one that AgentEnv made up."""
-        scores: dict[str, float] = recorded_scores(self._task.steps, self._context)
-        verifications = self._context.metadata.get("verifications") or {}
-        for step in self._task.steps:
-            if step.id in scores and _unsound(verifications.get(getattr(step, "verifier_id", None), {})):
-                scores[step.id] = math.nan
-        return scores
+        return scores_by_step(self._task.steps, self._context.metadata.get("verifications") or {})
 
     async def check_alive(self) -> None:
         """Raises `Kind.LOST` unless every environment that the model or a verifier uses lists its tools."""
@@ -94,8 +92,15 @@ class Run(ABC):
                     async with asyncio.timeout(_PROBE_SECONDS):
                         await self._probe(env)
                 except (ToolSessionError, TimeoutError) as error:
-                    name = env.env_id.rpartition("/")[2]
-                    raise failure(Kind.LOST, f'reaching environment "{name}"', error) from error
+                    await self.raise_if_ended()
+                    raise failure(Kind.LOST, f'reaching environment "{_name_of(env)}"', error) from error
+
+    async def raise_if_ended(self) -> None:
+        """After a failure, raises `Kind.LOST` with its real cause, if a sandbox of ours knows that."""
+        why_ended = self._setting.why_ended
+        for env in self._context.deployed_envs:
+            if why_ended and (cause := await why_ended(getattr(env, "sandbox_id", ""))):
+                raise EpisodeFailed(Kind.LOST, f'environment "{_name_of(env)}" is gone: {cause}')
 
     async def close(self) -> None:
         """Releases everything, and waits for that even when cancelled, since nobody else would."""
@@ -139,15 +144,9 @@ class Run(ABC):
         return EpisodeFailed(kind, f'step "{step_id}" failed: {error}')
 
 
+def _name_of(env: DeployedEnv) -> str:
+    return str(env.env_id.rpartition("/")[2])
+
+
 def failure(kind: Kind, what: str, error: Exception) -> EpisodeFailed:
     return EpisodeFailed(kind, f"{what} failed: {type(error).__name__}: {error}")
-
-
-def _unsound(verification: dict[str, Any]) -> bool:
-    """AgentEnv clamps a weighted average with a NaN in it to 1."""
-    return any(
-        isinstance(value, float) and not math.isfinite(value)
-        for row in verification.get("results") or ()
-        if isinstance(row, dict)
-        for value in (row.get("score"), row.get("weight"))
-    )

@@ -6,7 +6,9 @@ Nothing says whose it was. But a sandbox that is older than every open episode b
 
 import asyncio
 import logging
+import os
 import re
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -29,16 +31,16 @@ class Sandboxes:
     async def swept(self) -> AsyncIterator[None]:
         """Spans an episode, from before its deploy to after its teardown."""
         episode = object()
-        self._older_than[episode] = self._listed()
+        self._older_than[episode] = self.listed()
         try:
             yield
         finally:
             del self._older_than[episode]
-            lost = self._listed().intersection(*self._older_than.values()) - self._ending
+            lost = self.listed().intersection(*self._older_than.values()) - self._ending
             self._ending |= lost
             await asyncio.gather(*map(self._end, lost))
 
-    def _listed(self) -> set[str]:
+    def listed(self) -> set[str]:
         return {found[1] for folder in self.root.glob("*") if (found := _FOLDER.match(folder.name))}
 
     async def _end(self, sandbox_id: str) -> None:
@@ -49,3 +51,16 @@ class Sandboxes:
             log.warning("sandbox %s could not be removed, and will be tried again: %s", sandbox_id, error)
         finally:
             self._ending.discard(sandbox_id)
+
+
+async def _end_all(root: str) -> None:
+    """As a program, for a dead worker's folder. It fails if one stays."""
+    os.environ["AGENT_ENV_LOCAL_SANDBOX_DIR"] = root
+    sandboxes = Sandboxes(Path(root)).listed()
+    outcomes = await asyncio.gather(*map(LocalSandboxProvider().terminate_sandbox, sandboxes), return_exceptions=True)
+    for error in filter(None, outcomes):
+        sys.exit(" ".join(str(error).split()))
+
+
+if __name__ == "__main__":
+    asyncio.run(_end_all(sys.argv[1]))

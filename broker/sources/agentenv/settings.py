@@ -1,7 +1,6 @@
 """Sets AgentEnv up for one bundle. What runs leave goes under `scratch`; what the user has stays in sight."""
 
 import importlib
-import logging
 import os
 import sqlite3
 import sys
@@ -12,9 +11,6 @@ from agent_env.config import get_config, reset_config
 from agent_env.config.paths import state_root
 from agent_env.store.local_state import ensure_state_dir
 from agent_env.store.object_store import LocalFilesystemObjectStore
-from starlette.requests import ClientDisconnect
-
-from broker.sources.agentenv.tls import share_context
 
 # AgentEnv imports these during its first episode, which would stall every other one on the event loop.
 _LAZY_IMPORTS = (
@@ -42,21 +38,9 @@ def configure(folder: Path, scratch: Path, sandboxes: Path, modules: Path) -> No
         os.environ["AGENT_ENV_CONFIG"] = os.environ.get("AGENT_ENV_CONFIG") or str(config)
         sys.path.append(str(folder))
     os.environ["AGENT_ENV_LOCAL_SANDBOX_DIR"] = str(sandboxes)
-    share_context()
     reset_config()
     _move_state(scratch / "state")
     get_config().sandbox_registry()  # imports every provider
-    # AgentEnv asks its own proxy for a card by an old path, and is warned of it once in every episode.
-    logging.getLogger("a2a.server.apps.jsonrpc.jsonrpc_app").addFilter(
-        lambda record: not record.getMessage().startswith("Deprecated agent card endpoint")
-    )
-    # Its proxy logs a traceback when one of AgentEnv's own requests to it is cancelled.
-    logging.getLogger("agentenv_protocol.a2a_agent.framework").addFilter(
-        lambda record: not (record.exc_info and isinstance(record.exc_info[1], ClientDisconnect))
-    )
-    # Each new proxy resets uvicorn's log level for a moment, in which the others announce themselves.
-    for name in ("uvicorn.error", "uvicorn.access"):
-        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.WARNING)
 
 
 def _move_state(home: Path) -> None:

@@ -16,11 +16,11 @@ import pydantic
 from agent_env.providers.sandbox_providers.sandbox_provider import sandbox_request_headers_for_url
 from agentenv_protocol import PROTOCOL_VERSION, EnvironmentTool, ToolResult  # type: ignore[import-untyped]
 
-from broker import exact_json
 from broker.episodes import Output, Tool
-from broker.sources.agentenv.tls import shared_context
-from broker.sources.content import output_from_blocks
-from broker.sources.upstream import KEEP_ALIVE_SECONDS
+from broker.parsing import exact_json
+from broker.sources.agentenv.patches import shared_tls_context
+from broker.sources.content import blocks_of, output_from_blocks
+from broker.sources.forwarding.upstream import KEEP_ALIVE_SECONDS
 
 _MCP_VERSION = "2025-11-25"
 _SESSION = "Mcp-Session-Id"
@@ -49,7 +49,7 @@ class ToolSession:
         remote = not self._url.startswith("http://127.0.0.1:")
         self._headers = _HEADERS | (sandbox_request_headers_for_url(self._url) if remote else {})
         self._client = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=shared_context()),
+            connector=aiohttp.TCPConnector(keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=shared_tls_context()),
             cookie_jar=aiohttp.CookieJar(unsafe=True),
             timeout=aiohttp.ClientTimeout(),
             trust_env=remote,
@@ -88,9 +88,10 @@ class ToolSession:
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> Output:
         try:
-            result = _read(ToolResult, await self._request("tools/call", {"name": tool, "arguments": arguments}))
+            sent = await self._request("tools/call", {"name": tool, "arguments": arguments})
         except _Refused as refusal:
             return Output(f"error: ToolSessionError: {refusal}", is_error=True)
+        result = _read(ToolResult, sent | {"content": blocks_of(sent)})
         return output_from_blocks(result.content, is_error=result.isError)
 
     async def _request(self, method: str, params: dict[str, Any]) -> dict[str, Any]:

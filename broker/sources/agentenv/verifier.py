@@ -22,7 +22,8 @@ from agent_env.task_step.task_steps.verifiers.env_outcome_verifier import EnvOut
 from agent_env.task_step.task_steps.verifiers.run_context import load_run_context
 
 from broker.console.text import describe
-from broker.sources.forks import end_if_fork
+from broker.sources.agentenv.grades import plain_criteria
+from broker.sources.python.forked_children import end_if_fork
 
 
 class VerifierExited(Exception):
@@ -39,13 +40,14 @@ class Verifier(EnvOutcomeVerifierTaskStep):
         task = asyncio.current_task()
         assert task
         try:
-            results = await self._verify(context)
+            returned = await self._verify(context)
         except BaseException as error:
             end_if_fork(error)
             if isinstance(error, Exception) or task.cancelling():
                 raise
             raise VerifierExited(describe(error)) from error
         end_if_fork(None)
+        results = plain_criteria(returned)
         verification = {"results": results, "score": aggregate_score(results, self.score_aggregator)}
         context.metadata.setdefault("verifications", {})[self.verifier_id] = verification
         return context

@@ -1,5 +1,1 @@
 """Existing NeMo Gym resources servers as a source."""
-
-from broker.sources.gym.source import GymSource
-
-__all__ = ["GymSource"]

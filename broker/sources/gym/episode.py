@@ -1,7 +1,7 @@
 """One session on a Gym server. The model reads what it would have read had Gym called that server itself.
 
 That includes a 404, a 422 and the 500 of a tool that raised, all of which bad arguments can cause. A broken
-connection is not the policy's doing, nor is what `faults.py` lists.
+connection is not the policy's doing, nor is an answer that Gym itself gives when it fails.
 """
 
 import asyncio
@@ -10,7 +10,6 @@ import secrets
 from collections.abc import Mapping
 from typing import Any, Self
 
-from broker import exact_json
 from broker.episodes import (
     MAX_BODY_BYTES,
     MAX_OUTPUT_BYTES,
@@ -22,19 +21,42 @@ from broker.episodes import (
     Verdict,
     why_uncallable,
 )
-from broker.sources.content import output_from_blocks
-from broker.sources.gym import faults
+from broker.parsing import exact_json
+from broker.rows.row import Row
+from broker.sources.content import blocks_of, output_from_blocks
+from broker.sources.forwarding.upstream import RELEASE_SECONDS, Reply
 from broker.sources.gym.refusals import why_unplayable
 from broker.sources.gym.replica import Replica
 from broker.sources.gym.verdict import read_verdict
-from broker.sources.protocol import BadArguments, Episode, SourceFull, parse_arguments
-from broker.sources.rows import Row
-from broker.sources.upstream import RELEASE_SECONDS, Reply
+from broker.sources.protocol import BadArguments, Episode, SourceFull, begun, parse_arguments
 
 log = logging.getLogger(__name__)
 
 _FULL = (429, 503)
 _INVALID_PARAMS = -32602  # JSON-RPC's code
+_GATEWAY = (502, 503, 504)
+
+_GYMS_FAULTS = {
+    b'"Request was cancelled"': Kind.LOST,
+    b'"An unknown error occurred"': Kind.ENVIRONMENT_ERROR,
+    b'"Hit an exception in ': Kind.ENVIRONMENT_ERROR,  # a server that the tool called, such as a model
+}
+
+
+def _fault_over_http(reply: Reply) -> Kind | None:
+    """Only an answer's start counts. A tool's exception may repeat the model's words, but its class comes first."""
+    if reply.status != 500:
+        return None
+    return next((kind for start, kind in _GYMS_FAULTS.items() if reply.body.startswith(start)), None)
+
+
+def _fault_over_mcp(tool: str, output: Output) -> Kind | None:
+    if not output.is_error:
+        return None
+    starts = {f"HTTP {status} from POST /{tool}: ": Kind.LOST for status in _GATEWAY}
+    starts["Invalid Gym MCP session token."] = Kind.LOST
+    starts[f"HTTP 500 from POST /{tool}: Hit an exception calling an inner server: "] = Kind.ENVIRONMENT_ERROR
+    return next((kind for start, kind in starts.items() if output.text.startswith(start)), None)
 
 
 class GymEpisode(Episode):
@@ -49,24 +71,19 @@ class GymEpisode(Episode):
     async def seed(cls, replica: Replica, row: Row) -> Self:
         episode = cls(replica)
         replica.episodes += 1
-        try:
-            await episode._seed(row)
-        except BaseException:
-            await episode.close()
-            raise
-        return episode
+        return await begun(episode, episode._seed(row))
 
     async def call(self, tool: str, arguments: bytes) -> Output:
         if why_uncallable(tool, by_gym=not self._mcp):
             return Output.unknown_tool(tool)
         if self._mcp:
             result = await self._rpc("tools/call", {"name": tool, "arguments": parse_arguments(arguments)})
-            output = output_from_blocks(result.get("content") or [], is_error=bool(result.get("isError")))
-            if kind := faults.over_mcp(tool, output):
+            output = output_from_blocks(blocks_of(result) or [], is_error=bool(result.get("isError")))
+            if kind := _fault_over_mcp(tool, output):
                 raise EpisodeFailed(kind, f'{self._replica.upstream.name} failed in "{tool}": {output.text}')
             return output
         reply = await self._post(f"/{tool}", arguments, limit=MAX_OUTPUT_BYTES)
-        if kind := faults.over_http(reply):
+        if kind := _fault_over_http(reply):
             raise EpisodeFailed(kind, self._answered(f"/{tool}", reply))
         return reply.as_output()
 
@@ -98,7 +115,7 @@ class GymEpisode(Episode):
             if reply.status in _FULL:
                 self._close_request = b""
                 raise SourceFull(reason)
-            if reply.status in faults.GATEWAY:
+            if reply.status in _GATEWAY:
                 raise EpisodeFailed(Kind.LOST, reason)
             raise EpisodeFailed(Kind.BAD_ROW if reply.status in (400, 422) else Kind.DEPLOY_FAILED, reason)
         seeded = reply.fields
@@ -155,7 +172,7 @@ class GymEpisode(Episode):
         if self._life != self._replica.life:
             raise EpisodeFailed(Kind.LOST, f"{self._replica.upstream.name} went down after it seeded the episode.")
         reply = await self._send(path, body, headers, limit)
-        if reply.status in faults.GATEWAY:
+        if reply.status in _GATEWAY:
             raise EpisodeFailed(Kind.LOST, self._answered(path, reply))
         return reply
 

@@ -18,12 +18,16 @@ _FILE_FIELDS = ("asset_paths",)
 _OBSERVATION_FIELDS = ("obs", "observation")
 _HANDLE_FIELDS = ("env_id", "session_id")
 _CONVERSATION_ROUTES = ("/next_user_message", "/record_agent_outputs")
+_SCORED_BY_ITS_AGENT = "LegalAgentBenchResourcesServer___"
+"""Starts the session cookie of one of Gym's own servers, whose verify is a stub. Its schemas do not show that."""
 
 _INSTEAD = "Let Gym run this server directly, with the agent that its config names."
 
 
-def why_unservable(openapi: dict[str, Any]) -> str:
+def why_unservable(openapi: dict[str, Any], cookies: Iterable[str] = ()) -> str:
     """Why the server with this /openapi.json cannot be served, and what to do instead, or "" if it can."""
+    if any(name.startswith(_SCORED_BY_ITS_AGENT) for name in cookies):
+        return f"its own agent scores each rollout, and its /verify always gives 0. {_INSTEAD}"
     server = Description(openapi)
     if not server.routes:
         return ""

@@ -36,12 +36,16 @@ def read_verdict(request: bytes, reply: bytes) -> Verdict:
 
 def _failure(fields: dict[str, Any]) -> Failure | None:
     config = fields.get("instance_config")
+    components = fields.get("reward_components")
     if fields.get("mask_sample") or (isinstance(config, dict) and config.get("mask_sample")):
         kind = Kind.ENVIRONMENT_ERROR
         reason = "the server masked the sample and gave no reason."
     elif not isinstance(fields.get("reward"), int | float):
         kind = Kind.SCORING_FAILED
         reason = f"the server's reward is not a number: {fields.get('reward')!r:.100}"
+    elif isinstance(components, dict) and None in components.values():  # as pydantic sends NaN and the infinities
+        kind = Kind.SCORING_FAILED
+        reason = f"a component of the server's reward is not a number: {components!r:.100}"
     else:
         return None
     return Failure(str(fields.get("failure_kind") or kind), str(fields.get("failure_reason") or reason))

@@ -1,5 +1,1 @@
 """OpenEnv servers as a source: those that serve an AgentEnv bundle, and plain ones with tools or actions."""
-
-from broker.sources.openenv.source import OpenEnvSource
-
-__all__ = ["OpenEnvSource"]

@@ -19,12 +19,16 @@ told from a validator.
 
 from typing import Any
 
+from tenacity import AsyncRetrying, retry_if_exception_type, wait_fixed
+
 from broker.sources.openenv.actions import Actions
 from broker.sources.openenv.connection import INVALID, SESSION_ENDED, OpenEnvConnection, ServerError
 from broker.sources.protocol import SourceFull
 
 _METADATA = "metadata"
 _SPOILED = -7
+_FULL_SECONDS = 0.1
+"""Between tries, if another episode has taken the room that the ended session left."""
 
 
 async def is_the_actions_fault(
@@ -45,14 +49,13 @@ async def is_the_actions_fault(
 
 async def _ends_a_new_session_too(error: ServerError, action: dict[str, Any], ended: OpenEnvConnection) -> bool:
     await ended.close()  # which frees its room on the server
-    try:
-        connection = await OpenEnvConnection.dial(ended.upstream)
-        try:
-            again = await _error_of(action, connection)
-        finally:
-            await connection.abandon()
-    except SourceFull:
-        return True  # or else a busy server would let the model choose a mask
+    async for attempt in AsyncRetrying(retry=retry_if_exception_type(SourceFull), wait=wait_fixed(_FULL_SECONDS)):
+        with attempt:  # until the call's timeout
+            connection = await OpenEnvConnection.dial(ended.upstream)
+            try:
+                again = await _error_of(action, connection)
+            finally:
+                await connection.abandon()
     return again is not None and (again.code, again.said) == (error.code, error.said)
 
 

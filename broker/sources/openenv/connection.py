@@ -5,24 +5,25 @@ It never reconnects: the server would hand a new socket a fresh episode, and tha
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from typing import Any, Self
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.frames import CloseCode
 
-from broker import exact_json
 from broker.episodes import MAX_ARGUMENT_BYTES, MAX_BODY_BYTES, MIB, EpisodeFailed, Kind, Tool
+from broker.parsing import exact_json
+from broker.sources.forwarding.upstream import RELEASE_SECONDS, Upstream
 from broker.sources.openenv.actions import LIST_TOOLS
 from broker.sources.openenv.observation import Observation
 from broker.sources.protocol import BadArguments, SourceFull
-from broker.sources.upstream import RELEASE_SECONDS, Upstream
 
 INVALID = "VALIDATION_ERROR"
 SESSION_ENDED = "SESSION_ERROR"
 
-# An `MCPEnvironment` that its server has closed gives this as a tool's own error.
-_CLOSED = "MCP client is not available; environment is closed"
+_PING_SECONDS = 10
+"""Well within any `session_timeout` that a model could meet, and seldom enough for thousands of sessions."""
 
 
 class ServerError(EpisodeFailed):
@@ -43,11 +44,11 @@ class MessageTooLarge(EpisodeFailed):
 class OpenEnvConnection:
     def __init__(self, socket: ClientConnection, upstream: Upstream) -> None:
         self.upstream = upstream
-        self.lists_by_step = True
-        """Until the server has refused the step that lists tools."""
         self._socket = socket
         self._server = upstream.name
         self._reply_due = False
+        self._exchanging = asyncio.Lock()
+        self._pinger: asyncio.Task[None] | None = None
         self._kind = Kind.DEPLOY_FAILED
         """Of a failure at this stage."""
 
@@ -93,35 +94,27 @@ class OpenEnvConnection:
                 raise
             return {"error": {"message": error.said}}
 
-    async def list_tools(self) -> tuple[list[Tool], Observation]:
+    async def list_tools_by_step(self) -> tuple[list[Tool], Observation]:
         """Only for an environment whose actions are MCP's. The observation says why there are none."""
-        if self.lists_by_step:
-            try:
-                seen = await self.step({"type": LIST_TOOLS})
-                return _tools_in(seen.fields), seen
-            except ServerError as error:
-                if error.code != INVALID:
-                    raise
-                self.lists_by_step = False
-        return await self.list_tools_by_rpc()
+        seen = await self.step({"type": LIST_TOOLS})
+        return _tools_in(seen.fields), seen
 
     async def list_tools_by_rpc(self) -> tuple[list[Tool], Observation]:
         answer = await self.rpc("tools/list")
         why = answer.get("error", {}).get("message")
         return _tools_in(answer.get("result") or {}), Observation({"metadata": {"error": why}})
 
-    async def call(self, tool: str, arguments: dict[str, Any]) -> Observation:
-        seen = await self.step(tool_call(tool, arguments))
-        await self.raise_if_closed(seen)
-        return seen
+    def keep_alive(self, is_needed: Callable[[], bool]) -> None:
+        """Until it is closed, gives the server no cause to take the session for idle. A ping is no step."""
 
-    async def raise_if_closed(self, seen: Observation) -> None:
-        """Asks again in a way that holds none of the model's words, which a tool may repeat as its error."""
-        match seen.fields.get("error"):
-            case {"message": said} if said == _CLOSED:
-                tools, _ = await self.list_tools()
-                if not tools:
-                    raise self.closed_by_server()
+        async def ping() -> None:
+            with contextlib.suppress(EpisodeFailed):  # the next call meets the same
+                while True:
+                    await asyncio.sleep(_PING_SECONDS)
+                    if is_needed():
+                        await self.rpc("ping")
+
+        self._pinger = asyncio.create_task(ping())
 
     def closed_by_server(self) -> EpisodeFailed:
         reason = f"{self._server} closed the environment in mid-episode. Raise its session_timeout, or remove it."
@@ -130,6 +123,9 @@ class OpenEnvConnection:
     async def close(self) -> None:
         """Returns once the server has freed the session, which it does before it closes its end."""
         try:
+            if self._pinger:
+                self._pinger.cancel()
+                await asyncio.wait([self._pinger])
             with contextlib.suppress(ConnectionClosed):
                 await self._socket.send('{"type":"close"}')
             with contextlib.suppress(ConnectionClosed):
@@ -151,20 +147,8 @@ class OpenEnvConnection:
         raise self._not_openenv()
 
     async def _exchange(self, message: bytes, expected: str) -> dict[str, Any]:
-        if self._reply_due:  # replies carry no id, so the next one would be taken for this message's
-            raise EpisodeFailed(Kind.UNCERTAIN_CALL, f"an earlier request to {self._server} was never answered.")
-        self._reply_due = True
-        # A full server says so and hangs up, perhaps before we send. What it said can still be read.
-        with contextlib.suppress(ConnectionClosed):
-            await self._socket.send(message, text=True)
-        try:
-            reply = exact_json.loads(await self._socket.recv(decode=False))
-        except ConnectionClosed as closed:
-            raise self._dropped(closed) from closed
-        except ValueError:
-            reply = None
-        self._reply_due = False
-
+        async with self._exchanging:
+            reply = await self._ask(message)
         match reply:
             case {"type": answered, "data": dict(data)} if answered == expected:
                 return data
@@ -173,6 +157,24 @@ class OpenEnvConnection:
             case {"type": "error", "data": {"code": _, "message": _} as error}:
                 raise ServerError(self._kind, self._server, error)
         raise self._not_openenv()
+
+    async def _ask(self, message: bytes) -> Any:
+        if self._reply_due:  # replies carry no id, so the next one would be taken for this message's
+            raise EpisodeFailed(Kind.UNCERTAIN_CALL, f"an earlier request to {self._server} was never answered.")
+        self._reply_due = True
+        # A full server says so and hangs up, perhaps before we send. What it said can still be read.
+        with contextlib.suppress(ConnectionClosed):
+            await self._socket.send(message, text=True)
+        try:
+            reply = await self._socket.recv(decode=False)
+        except ConnectionClosed as closed:
+            self._reply_due = False
+            raise self._dropped(closed) from closed
+        self._reply_due = False
+        try:
+            return exact_json.loads(reply)
+        except ValueError:
+            return None
 
     def _dropped(self, closed: ConnectionClosed) -> EpisodeFailed:
         theirs = closed.rcvd if closed.sent is None or closed.rcvd_then_sent else None

@@ -4,11 +4,21 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from broker import exact_json
 from broker.episodes import EpisodeFailed, Kind, Output
-from broker.sources.content import output_from_blocks
+from broker.parsing import exact_json
+from broker.sources.content import blocks_of, output_from_blocks
 
 _BOOKKEEPING = ("metadata", "info")
+_MCP_RESULT_FIELDS = {
+    "content",
+    "structuredContent",
+    "structured_content",
+    "isError",
+    "is_error",
+    "_meta",
+    "meta",
+    "data",
+}
 _NAMES_A_REWARD = re.compile(r"(^|_)rewards?(_|$)", re.IGNORECASE)
 
 
@@ -51,13 +61,22 @@ class Observation:
         if error or "result" not in self.fields:  # the environment answers with an observation of its own
             return Output(self.as_text(), is_error=bool(error))
         match self.fields["result"]:
-            case {"content": list(blocks), **result} if all(isinstance(b, dict) and "type" in b for b in blocks):
-                blocks = [{key: value for key, value in block.items() if value is not None} for block in blocks]
+            case dict(result) if _is_mcp_result(result):
+                blocks = [
+                    {key: value for key, value in each.items() if value is not None} for each in blocks_of(result)
+                ]
                 return output_from_blocks(blocks, is_error=bool(result.get("is_error") or result.get("isError")))
             case str(text):
                 return Output(text)
             case other:
                 return Output("" if other is None else exact_json.dumps(other).decode())
+
+
+def _is_mcp_result(result: dict[str, Any]) -> bool:
+    """As against a tool's own data, which may have a list called `content` too."""
+    blocks = result.get("content")
+    are_blocks = isinstance(blocks, list) and all(isinstance(block, dict) and "type" in block for block in blocks)
+    return are_blocks and result.keys() <= _MCP_RESULT_FIELDS
 
 
 def _is_reward(name: str, value: object) -> bool:

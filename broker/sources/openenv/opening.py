@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from broker.episodes import EpisodeFailed, Kind
-from broker.first_observation import DIGEST, OBSERVE, RESET, digest_of
-from broker.sources.rows import Row
+from broker.rows.first_observation import DIGEST, OBSERVE, RESET, digest_of
+from broker.rows.row import Row
 
 _WHOLE_NUMBERS = ("seed", "index")
 

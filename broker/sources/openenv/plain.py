@@ -2,18 +2,19 @@
 
 The reward is made only of numbers that the environment sent. The episode is masked if the step that ends it has none:
 OpenEnv sends NaN and the infinities as null, so that may be a judge that failed. One that has not ended, and has had no
-reward, has earned 0, or a model could choose a mask by doing nothing. Only where tools are listed by a step, as in an
+reward, has earned 0, or a model could choose a mask by doing nothing. Only where a step can list tools, as in an
 ordinary `MCPEnvironment`, is that a mask: most of those never give a reward at all.
 """
 
-import dataclasses
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from broker.episodes import MAX_REASON_LENGTH, Answer, EpisodeFailed, Kind, Output, Tool, Verdict
-from broker.first_observation import observe_tool
+from broker.rows.first_observation import observe_tool
+from broker.sources.forwarding.calls import ENDED, shallow_arguments
 from broker.sources.openenv.actions import STEP, Actions
 from broker.sources.openenv.blame import is_the_actions_fault
 from broker.sources.openenv.connection import (
@@ -23,28 +24,40 @@ from broker.sources.openenv.connection import (
     ServerError,
     tool_call,
 )
+from broker.sources.openenv.listing import Listing
 from broker.sources.openenv.observation import Observation
 from broker.sources.openenv.opening import Opening
 from broker.sources.openenv.session_watch import SessionWatch, WatchedSession
 from broker.sources.protocol import BadArguments, Episode
-from broker.sources.tool_faults import shallow_arguments
-from broker.sources.turns import ENDED
 
 Combine = Callable[[Sequence[float]], float]
 COMBINERS: dict[str, Combine] = {"sum": math.fsum, "last": lambda rewards: rewards[-1]}
+
+# An `MCPEnvironment` that its server has closed gives this as a tool's own error.
+_CLOSED = "MCP client is not available; environment is closed"
 
 
 class NoTools(EpisodeFailed):
     """The environment offers nothing that a model could call."""
 
 
+@dataclass
+class PlainServer:
+    """What the episodes of one server share."""
+
+    combine: Combine
+    actions: Actions | None = None
+    watch: SessionWatch = field(default_factory=SessionWatch)
+    listing: Listing = field(default_factory=Listing)
+
+
 class PlainEpisode(Episode):
     """Subclasses say how tools are found and called."""
 
-    def __init__(self, connection: OpenEnvConnection, actions: Actions | None, combine: Combine) -> None:
+    def __init__(self, connection: OpenEnvConnection, server: PlainServer) -> None:
         self._connection = connection
-        self._actions = actions
-        self._combine = combine
+        self._server = server
+        self._session: WatchedSession | None = None
         self._observe: Tool | None = None
         self._first_observation = ""
         self._rewards: list[float] = []
@@ -53,6 +66,7 @@ class PlainEpisode(Episode):
         self._ended_unrewarded = False
 
     async def reset(self, opening: Opening) -> None:
+        self._session = await self._server.watch.watch(self._connection)
         seen = await self._connection.reset(opening.options)
         if error := seen.metadata.get("error"):
             raise EpisodeFailed(Kind.DEPLOY_FAILED, f"the environment could not be reset: {error}")
@@ -78,7 +92,12 @@ class PlainEpisode(Episode):
             output = await self._run(tool, shallow_arguments(arguments))
         except MessageTooLarge:
             raise self._ending_mistake("The arguments are larger than the environment takes") from None
-        return dataclasses.replace(output, done=self._done)
+        except ServerError as error:
+            if error.code != SESSION_ENDED:
+                await self._raise_if_closed()
+            raise
+        await self._raise_if_closed()
+        return replace(output, done=self._done)
 
     async def score(self, answer: Answer) -> Verdict:
         if self._needs_a_reward and not self._rewards:
@@ -91,7 +110,7 @@ class PlainEpisode(Episode):
                 Kind.SCORING_FAILED,
                 "the step that ended the episode had a reward of NaN, or none. It must have a number, if only 0.",
             )
-        return Verdict(self._combine(self._rewards or [0.0]))
+        return Verdict(self._server.combine(self._rewards or [0.0]))
 
     async def close(self) -> None:
         await self._connection.close()
@@ -106,13 +125,18 @@ class PlainEpisode(Episode):
         try:
             seen = await self._connection.step(action)
         except ServerError as error:
-            if not (self._actions and await is_the_actions_fault(error, action, self._actions, self._connection)):
+            actions = self._server.actions
+            if not (actions and await is_the_actions_fault(error, action, actions, self._connection)):
                 raise
             if error.code == SESSION_ENDED:
                 raise self._ending_mistake("The action is not valid") from None
             raise BadArguments(f"The action is not valid: {error.said:.{MAX_REASON_LENGTH}}") from None
         self._note(seen)
         return seen
+
+    async def _raise_if_closed(self) -> None:
+        if self._session:
+            await self._session.raise_if_closed()
 
     def _ending_mistake(self, mistake: str) -> BadArguments:
         """The server has hung up on it. The episode keeps what it has earned, as if the model had stopped there."""
@@ -130,10 +154,10 @@ class ToolEpisode(PlainEpisode):
     """The environment's actions are MCP's. A call goes as a step, since only a step has a reward."""
 
     async def _find_tools(self) -> list[Tool]:
-        if self._actions is None:
+        if self._server.actions is None:
             await self._require_mcp()
-        tools, seen = await self._connection.list_tools()
-        self._needs_a_reward = self._connection.lists_by_step
+        tools, seen = await self._server.listing.tools(self._connection)
+        self._needs_a_reward = self._server.listing.has_a_step
         if tools:
             return tools
         if error := seen.metadata.get("error") or seen.fields.get("error"):
@@ -155,39 +179,26 @@ class ToolEpisode(PlainEpisode):
 
     async def _run(self, tool: str, arguments: dict[str, Any]) -> Output:
         seen = await self._step(tool_call(tool, arguments))
-        await self._connection.raise_if_closed(seen)
+        match seen.fields.get("error"):
+            case {"message": said} if said == _CLOSED:  # a tool may have repeated the model's words
+                tools, _ = await self._server.listing.tools(self._connection)
+                if not tools:
+                    raise self._connection.closed_by_server()
         return seen.output()
 
 
 class ActionEpisode(PlainEpisode):
     """The environment has actions of its own, which `step` takes. It may have MCP tools too, which no step reaches."""
 
-    def __init__(self, connection: OpenEnvConnection, actions: Actions, combine: Combine, watch: SessionWatch) -> None:
-        super().__init__(connection, actions, combine)
-        self._step_tool = actions.step_tool
-        self._watch = watch
-        self._session: WatchedSession | None = None
-
-    async def reset(self, opening: Opening) -> None:
-        self._session = await self._watch.watch(self._connection)
-        await super().reset(opening)
-
     async def _find_tools(self) -> list[Tool]:
+        assert self._server.actions
         tools, _ = await self._connection.list_tools_by_rpc()
-        return [self._step_tool, *(tool for tool in tools if tool.name != STEP)]
+        return [self._server.actions.step_tool, *(tool for tool in tools if tool.name != STEP)]
 
     async def _run(self, tool: str, arguments: dict[str, Any]) -> Output:
-        try:
-            output = await self._take(arguments) if tool == STEP else await self._call_by_rpc(tool, arguments)
-        except ServerError as error:
-            if error.code != SESSION_ENDED:
-                await self._raise_if_closed()
-            raise
-        await self._raise_if_closed()
-        return output
-
-    async def _take(self, action: dict[str, Any]) -> Output:
-        seen = await self._step(action)
+        if tool != STEP:
+            return await self._call_by_rpc(tool, arguments)
+        seen = await self._step(arguments)
         return Output(seen.as_text())
 
     async def _call_by_rpc(self, tool: str, arguments: dict[str, Any]) -> Output:
@@ -198,7 +209,3 @@ class ActionEpisode(PlainEpisode):
         if not tools:
             raise self._connection.closed_by_server()
         return Output(answer["error"]["message"], is_error=True)
-
-    async def _raise_if_closed(self) -> None:
-        if self._session:
-            await self._session.raise_if_closed()

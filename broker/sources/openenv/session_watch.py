@@ -1,21 +1,25 @@
 """Notices that a server has closed an idle session, as its `session_timeout` does.
 
 The socket stays open, and the closed environment goes on taking steps, with rewards that may be wrong. Nothing that is
-sent on the socket shows it, but the server's `/mcp` route no longer knows the session.
+sent on the socket shows it, but the server's `/mcp` route no longer knows the session. Where that route cannot be
+believed, sessions are kept from falling idle instead.
 """
 
 import asyncio
 import contextlib
 import time
 
-from broker import exact_json
 from broker.episodes import EpisodeFailed
+from broker.parsing import exact_json
 from broker.sources.openenv.connection import OpenEnvConnection
 
 _SHORTEST_TIMEOUT = 1.0
 """Seconds. Asking counts as activity, so a session that was known this recently has not timed out."""
 _SECOND_OPINIONS = 16
 """Asked at once, so that they take several connections, and reach more than one process if the server has more."""
+_KNOWN = b"Method not found"
+"""The route looks for the session first, and has no `ping`."""
+_UNKNOWN = b"Unknown session_id"
 
 
 class SessionWatch:
@@ -23,15 +27,16 @@ class SessionWatch:
 
     def __init__(self) -> None:
         self.is_reliable = True
-        """Not once the route has missed a live session: several processes answer at the server's address."""
+        """Not once the route has missed a live session: several processes answer at the address, or none at /mcp."""
 
     async def watch(self, connection: OpenEnvConnection) -> "WatchedSession | None":
+        connection.keep_alive(lambda: not self.is_reliable)
         if not self.is_reliable:
             return None
         match await connection.rpc("openenv/session/create"):  # on a socket, this only names its session
             case {"result": {"session_id": str(session_id)}}:
                 session = WatchedSession(self, connection, session_id)
-                if not await session.is_unknown():
+                if _KNOWN in await session.ask():
                     return session
         self.is_reliable = False
         return None
@@ -55,8 +60,11 @@ class WatchedSession:
 
     async def is_unknown(self) -> bool:
         """Only the server's own word counts. The socket tells of a server that has gone."""
+        return _UNKNOWN in await self.ask()
+
+    async def ask(self) -> bytes:
         self._asked_at = time.monotonic()
         with contextlib.suppress(EpisodeFailed):
             reply = await self._connection.upstream.request("/mcp", exact_json.dumps(self._request))
-            return b"Unknown session_id" in reply.body
-        return False
+            return reply.body
+        return b""

@@ -11,18 +11,17 @@ from urllib.parse import quote
 
 import orjson
 
-from broker import exact_json
 from broker.episodes import BrokerError, Catalog, EpisodeFailed, Kind, Task
+from broker.parsing import exact_json
+from broker.parsing.values import as_name
+from broker.sources.forwarding.upstream import Reply, Upstream
 from broker.sources.openenv.actions import Actions
 from broker.sources.openenv.bundle import BundleEpisode
 from broker.sources.openenv.connection import OpenEnvConnection
 from broker.sources.openenv.opening import Opening
-from broker.sources.openenv.plain import COMBINERS, ActionEpisode, NoTools, PlainEpisode, ToolEpisode
-from broker.sources.openenv.session_watch import SessionWatch
+from broker.sources.openenv.plain import COMBINERS, ActionEpisode, NoTools, PlainEpisode, PlainServer, ToolEpisode
 from broker.sources.protocol import Episode, ServerDown, Source, SourceFull
 from broker.sources.reward import Reward
-from broker.sources.upstream import Reply, Upstream
-from broker.values import as_name
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +34,9 @@ class OpenEnvSource(Source):
     def __init__(self, url: str, reward: str = "") -> None:
         self._upstream = Upstream(url)
         self._reward = reward
-        self._combine = COMBINERS.get(reward, COMBINERS["sum"])
+        self._plain = PlainServer(COMBINERS.get(reward, COMBINERS["sum"]))
         self._bundle_reward: Reward | None = None
-        self._actions: Actions | None = None
-        self._watch = SessionWatch()
+        self._needs_a_probe = False
 
     async def open(self) -> Catalog:
         try:
@@ -53,6 +51,8 @@ class OpenEnvSource(Source):
 
     async def start(self, task: Task) -> Episode:
         opening = self._opening(task)
+        if self._needs_a_probe:
+            await self._probe(await OpenEnvConnection.dial(self._upstream), opening)
         connection = await OpenEnvConnection.dial(self._upstream)
         try:
             if self._bundle_reward is not None:
@@ -71,13 +71,13 @@ class OpenEnvSource(Source):
 
     @property
     def _has_own_actions(self) -> bool:
-        return self._actions is not None and not self._actions.are_mcp
+        return self._plain.actions is not None and not self._plain.actions.are_mcp
 
     async def _plain_episode(self, connection: OpenEnvConnection) -> PlainEpisode:
-        actions = self._actions
+        actions = self._plain.actions
         if actions is None or (actions.are_mcp and await _may_have_tools(actions, connection)):
-            return ToolEpisode(connection, actions, self._combine)
-        return ActionEpisode(connection, actions, self._combine, self._watch)
+            return ToolEpisode(connection, self._plain)
+        return ActionEpisode(connection, self._plain)
 
     def _opening(self, task: Task) -> Opening:
         if task.row or not task.split:
@@ -101,9 +101,10 @@ class OpenEnvSource(Source):
             catalog = Catalog([_task(*each, id_field="id") for each in listed])
         else:
             catalog = Catalog([Task(split, index) for split, index, _ in listed], whole_rows=True)
-        self._actions = await self._read_actions()
+        self._plain.actions = await self._read_actions()
         if not self._has_own_actions:
-            await self._probe(catalog.tasks[0] if catalog.tasks else Task("", 0))
+            self._needs_a_probe = True
+            await self._probe_early(catalog.tasks[0] if catalog.tasks else Task("", 0))
         return catalog
 
     async def _read_actions(self) -> Actions | None:
@@ -116,21 +117,27 @@ class OpenEnvSource(Source):
                 return Actions(schema)
         return None
 
-    async def _probe(self, task: Task) -> None:
-        """Refuses early what can never be played. Each start checks the same, so a probe may come to nothing."""
+    async def _probe_early(self, task: Task) -> None:
+        """Refuses at once what can never be played. If this comes to nothing, the first start probes."""
         try:
             connection = await OpenEnvConnection.dial(self._upstream)
         except SourceFull:
             return
         try:
-            episode = await self._plain_episode(connection)
-            await episode.reset(self._opening(task))
+            await self._probe(connection, self._opening(task))
         except NoTools as failed:
             raise BrokerError(f"{self._upstream.name} cannot be played: {failed.failure.reason}") from failed
         except (SourceFull, EpisodeFailed) as error:  # a reset may need options that only a row has
             log.info("%s could not be probed: %s", self._upstream.name, error)
+
+    async def _probe(self, connection: OpenEnvConnection, opening: Opening) -> None:
+        """Starts an episode that no model plays, from which the listing learns, and closes the connection."""
+        try:
+            episode = await self._plain_episode(connection)
+            await episode.reset(opening)
         finally:
             await connection.abandon()
+        self._needs_a_probe = False
 
     async def _list_tasks(self) -> dict[str, list[Any]]:
         """Each split's tasks, or nothing from a server that has no Task API."""

@@ -1,1 +1,1 @@
-"""Workers as Ray actors. Only `driver` and `actor` import Ray, and neither runs in the broker's process."""
+"""What runs under Ray: a job's driver, and its actors. Only those two import Ray."""

@@ -15,11 +15,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from broker.console.logs import start_logging
 from broker.episodes import BrokerError
-from broker.settings import state_home
+from broker.settings.options import state_home
 from broker.wire.channel import dial
-from broker.workers.process import disable_grpc_fork_hooks, run_worker
 from broker.workers.ray.messages import RunWorker
 from broker.workers.ray.source_copy import SourceCopy
+from broker.workers.run import disable_grpc_fork_hooks, run_worker
 from broker.workers.scratch import self_cleaning
 from broker.workers.worker import Assignment
 
@@ -33,7 +33,7 @@ class EpisodeWorker:
         return f"{socket.gethostname()}/{ray.get_runtime_context().get_node_id()[:8]}"
 
     def play(self, order: RunWorker, copy: SourceCopy) -> str:
-        """Returns why it ended, as for `WorkerSet.exited`."""
+        """Returns why it ended, as for `Ended.cause`."""
         start_logging(order.logs)
         disable_grpc_fork_hooks()
         os.environ.update(_NO_GPUS)

@@ -8,11 +8,13 @@ import contextlib
 import os
 import pickle
 import queue
+import shlex
 import socket
+import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -20,14 +22,16 @@ from typing import Any
 
 import ray
 
+from broker.console import hash_seed
 from broker.episodes import BrokerError
 from broker.workers.ray import messages
 from broker.workers.ray.actor import EpisodeWorker
-from broker.workers.ray.messages import Connect, Connected, ConnectFailed, Create, Ended, Kill, Placed, RunWorker
+from broker.workers.ray.messages import Connect, Connected, Create, Ended, Kill, Placed, RunWorker
 from broker.workers.ray.needs import Needs, Node
 from broker.workers.ray.source_copy import SourceCopy
 
 _GROUP_LABEL = "ray.io/node-group"
+_CHOICES_OF_PYTHON = ("py_executable", "pip", "uv", "conda", "container", "image_uri")
 _DISOWNED = "its owner has died"
 """What Ray says of every actor once this driver's own node is lost, although it leaves the driver running."""
 _LAST_WORDS = 5.0
@@ -76,18 +80,18 @@ class Driver:
         with contextlib.suppress(OSError):  # the launcher has gone, which `_listen` acts on
             self._launcher.sendall(messages.encode(news))
 
-    def _connect(self, order: Connect) -> Connected | ConnectFailed:
+    def _connect(self, order: Connect) -> Connected | BrokerError:
         with tempfile.TemporaryDirectory(prefix="episode-broker-") as folder:
-            archive = Path(folder, "bundle.tar.gz")
+            archive = Path(folder, "bundle.zip")
             try:
                 self._copy = SourceCopy.pack(order.spec, archive)
-            except (BrokerError, OSError) as error:
-                return ConnectFailed(f"cannot pack {order.spec.source} for Ray's nodes: {error}")
+            except (BrokerError, OSError, UnicodeError) as error:
+                return BrokerError(f"cannot pack {order.spec.source} for Ray's nodes: {error}")
             environment = {"working_dir": str(archive)} if self._copy.name else {}
             try:
                 ray.init(order.address, runtime_env=environment, log_to_driver=False)
             except Exception as error:
-                return ConnectFailed(
+                return BrokerError(
                     f"cannot join the Ray cluster at {order.address}: {_gist(error)}. "
                     "Check that `ray status` works here, and that this host is one of the cluster's nodes."
                 )
@@ -107,6 +111,7 @@ class Driver:
                 memory=needs.memory or None,
                 resources=dict(needs.custom),
                 scheduling_strategy="SPREAD",
+                runtime_env=worker_environment(ray.get_runtime_context().runtime_env),
             ).remote()
         except ValueError as error:
             self._tell(Ended(worker, f"was refused by Ray: {_gist(error)}"))
@@ -126,6 +131,18 @@ class Driver:
             with contextlib.suppress(OSError):
                 self._launcher.shutdown(socket.SHUT_RDWR)  # the launcher starts another driver
         self._inbox.put(Ended(worker, f"died on Ray: {_gist(error)}"))
+
+
+def worker_environment(jobs: Mapping[str, Any]) -> dict[str, Any]:
+    """A worker adds the hash seed to its job's runtime environment, and the broker's Python if the job chose none.
+
+    A trainer's cluster runs the trainer's Python, beside whose packages AgentEnv often cannot be installed.
+    """
+    environment: dict[str, Any] = {"env_vars": dict(hash_seed.VARIABLES)}
+    if not any(map(jobs.get, _CHOICES_OF_PYTHON)):
+        # Ray gives this to a shell on the node, which may have no Python at the broker's path.
+        environment["py_executable"] = f'"$(command -v {shlex.quote(sys.executable)} || command -v python3)"'
+    return environment
 
 
 def _gist(error: BaseException) -> str:

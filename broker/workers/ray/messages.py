@@ -5,6 +5,7 @@ import struct
 from typing import NamedTuple
 
 from broker.console.options import LogOptions
+from broker.episodes import BrokerError
 from broker.sources.spec import SourceSpec
 from broker.workers.ray.needs import Needs, Node
 from broker.workers.worker import Assignment
@@ -42,10 +43,6 @@ class Connected(NamedTuple):
     nodes: list[Node]
 
 
-class ConnectFailed(NamedTuple):
-    cause: str
-
-
 class Placed(NamedTuple):
     worker: str
     node: str
@@ -54,11 +51,11 @@ class Placed(NamedTuple):
 class Ended(NamedTuple):
     worker: str
     cause: str
-    """As for `WorkerSet.exited`."""
+    """It follows "it", as in "was refused by Ray"."""
 
 
 Order = Connect | Create | RunWorker | Kill
-News = Connected | ConnectFailed | Placed | Ended
+News = Connected | Placed | Ended | BrokerError
 
 
 def encode(message: Order | News) -> bytes:

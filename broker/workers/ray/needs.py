@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from broker.episodes import MIB, BrokerError
-from broker.settings import BundleTable
+from broker.settings.options import BundleTable
 
 _FINEST = 0.0001
 """The least of a resource that Ray counts."""

@@ -1,17 +1,18 @@
 """A bundle's files on their way to Ray's nodes, as the working directory of a runtime environment.
 
 We make the archive ourselves: Ray's own packaging leaves out ignored files, and the copy's digest would then differ.
+It is a zip, since the oldest Ray that we run on takes no other kind.
 """
 
 import os
 import sys
-import sysconfig
-import tarfile
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from broker.episodes import MIB
+from broker.sources.python.own_modules import is_installed
 from broker.sources.spec import INCIDENTAL, SourceKind, SourceSpec, files_in
 
 MAX_BYTES = 256 * MIB
@@ -38,9 +39,9 @@ class SourceCopy:
         paths = files_in(top) if top.is_dir() else [top]
         if not paths or _links_to_a_folder(top) or sum(path.stat().st_size for path in paths) > MAX_BYTES:
             return cls(import_root=import_root)
-        with tarfile.open(archive, "w:gz", compresslevel=1, dereference=True) as tar:
+        with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as packed:
             for path in paths:
-                tar.add(path, Path(_TOP, path.relative_to(top.parent)))
+                packed.write(path, Path(_TOP, path.relative_to(top.parent)))
         return cls(top.name, import_root)
 
     def open(self) -> str:
@@ -63,9 +64,9 @@ def _links_to_a_folder(top: Path) -> bool:
 def _top_of_package(spec: SourceSpec) -> Path | None:
     """A Python source's outermost package, or its module if it is in none. None if it is installed."""
     file = Path(os.path.abspath(spec.module_file()))
-    if any(file.is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "platlib")):
+    if is_installed(file):
         return None
-    module = spec.source.split(":")[1]
+    module, _ = spec.python_names()
     depth = module.count(".")
     if file.stem == "__init__":
         depth += 1

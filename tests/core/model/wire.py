@@ -8,7 +8,7 @@ END = object()
 
 
 class Wire:
-    """One stream between a peer and the broker. It is also the broker's port."""
+    """One stream between a peer and the broker. It is also the broker's connection."""
 
     heartbeat = 1.0
     missed = 0

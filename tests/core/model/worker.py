@@ -45,7 +45,9 @@ class Worker:
         self.busy = {}
         """The slots that have something to finish, in order."""
         self.aggregates = []
-        """The commands that it has been given. A worker of the first release has None."""
+        """The commands that it has been given."""
+        self.load = {}
+        """What it reports of its host. With nothing, it does not follow that."""
         self.wire = None
         self.ready = False
         self.reported = []
@@ -64,6 +66,10 @@ class Worker:
             self.wire.up.append(report)
             self.reported.append(report)
 
+    def report_load(self):
+        deployed = sum(each.started for each in self.deployments.values())
+        self.wire.up.append(pb.Report(load=pb.Load(**self.load, deployed=deployed)))
+
     def receive(self, command):
         kind = command.WhichOneof("kind")
         deployment = self.deployments.get(command.slot)
@@ -79,7 +85,9 @@ class Worker:
         elif kind == "start_again":
             self.world.end(self)
             self.world.add_worker(self.bundle, follows=True).pid = self.pid
-        elif kind == "aggregate" and self.aggregates is not None:
+        elif kind == "measure":
+            self.report_load()
+        elif kind == "aggregate":
             self.aggregates.append(command)
         elif deployment:
             self._take(deployment, command, kind)
@@ -118,6 +126,8 @@ class Worker:
         self.report(report)
 
     def _get_ready(self, welcome):
+        if self.load:
+            self.report_load()
         for slot in welcome.fenced:
             self.deployments.pop(slot, None)
             self.busy.pop(slot, None)
@@ -153,7 +163,8 @@ class Worker:
     def _run(self, deployment, step):
         assert step.number == len(deployment.steps) + 1, "a step was skipped"
         made = self.world.calls_made
-        already = [made[earlier.client, earlier.request] for earlier in deployment.steps]
-        assert made[step.client, step.request] not in already, "a call ran twice"
+        if call := made.get((step.client, step.request)):  # else it is from a transcript
+            already = [made.get((earlier.client, earlier.request)) for earlier in deployment.steps]
+            assert call not in already, "a call ran twice"
         deployment.steps.append(step)
         deployment.output = None

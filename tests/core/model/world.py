@@ -7,8 +7,9 @@ from functools import partial
 from broker.core.client_stream import ClientStream
 from broker.core.core import Core
 from broker.core.recovery import LastRun
-from broker.settings import BundleTable
-from broker.sources.version import Version
+from broker.monitor.status import Monitor
+from broker.settings.options import BundleTable
+from broker.sources.versions.version import Version
 from tests.core.model.trainer import Facade, Rollout
 from tests.core.model.wire import END, Journal, Wire, copy
 from tests.core.model.worker import Worker
@@ -86,6 +87,7 @@ class World:
 
     def _start_broker(self, open_episodes):
         self.core = Core(self.journal, WORKER_TIMEOUT, epoch=next(self.numbers) << 32)
+        self.monitor = Monitor(self.core)
         for name, table in self.tables.items():
             for version in self.recorded[name]:
                 self.core.promote(self.core.add_version(name, table, version))
@@ -119,6 +121,7 @@ class World:
         self.commit()  # the service does so many times a second
         self.now += seconds
         self.event(self.core.tick, seconds)
+        self.monitor.tick(seconds, self.now)
 
     def commit(self, count=None):
         self.journal.commit(count)
@@ -169,7 +172,7 @@ class World:
             del self.wires[wire]
             self.event(*((self.core.client_left, stream) if stream else (self.core.worker_left, wire)))
         elif stream:
-            self._unanswered[wire, frame.id] = frame.episode
+            self._unanswered[wire, frame.id] = frame.verify.receipt.episode or frame.episode
             self.event(self.core.client_sent, stream, copy(frame))
         else:
             self.event(self.core.worker_sent, wire, copy(frame))

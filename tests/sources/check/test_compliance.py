@@ -10,8 +10,7 @@ import sys
 import pytest
 
 from broker.episodes import Catalog, Failure, Output, Task, Tool, Verdict
-from broker.sources import SourceFull
-from broker.sources.check import compliance
+from broker.sources import SourceFull, compliance
 from broker.sources.compliance import CHECKS, NotCompliant, run_check
 from broker.sources.spec import SourceSpec
 from tests.sources.tally import ADD, Tally, returning, tally_with
@@ -29,9 +28,11 @@ class Twice(Tally):
 
 
 class Uncancellable(Tally):
+    """Its start ends only once it is cancelled."""
+
     async def start(self, task):
         with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.sleep(0.2)
+            await asyncio.Future()
         return await super().start(task)
 
 

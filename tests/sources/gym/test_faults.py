@@ -9,7 +9,7 @@ from aiohttp import web
 
 from broker.episodes import MAX_OUTPUT_BYTES, Answer, BrokerError, EpisodeFailed, Kind, Task
 from broker.sources import SourceFull
-from broker.sources.gym import GymSource
+from broker.sources.gym.source import GymSource
 from tests.upstreams import free_port
 
 LEGACY = Task("", 0, row=b'{ "question":  1 }')
@@ -129,10 +129,47 @@ async def test_over_mcp_a_tool_may_have_a_routes_name(server, source):
     assert server.bodies("/verify") == []
 
 
-async def test_a_redirect_is_not_followed(server, source):
-    server.answers("/tool", status=307, headers={"Location": "/verify"})
-    assert (await (await source.start(LEGACY)).call("tool", b"{}")).status == 307
-    assert not server.bodies("/verify")
+@pytest.mark.parametrize("target", ["/verify", "/seed_session/", "/a/../%76erify", "OTHER/tool"])
+async def test_a_redirect_to_one_of_gyms_routes_or_to_another_server_masks(stack, server, source, target):
+    other = await serve(stack)
+    server.answers("/tool", status=307, headers={"Location": target.replace("OTHER", other.url)})
+    failure = await failure_of((await source.start(LEGACY)).call("tool", b"{}"))
+    assert (failure.kind, "redirects to" in failure.reason) == (Kind.ENVIRONMENT_ERROR, True)
+    assert [path for path, *_ in server.posts + other.posts] == ["/seed_session", "/tool"]
+
+
+async def test_a_redirect_keeps_the_password_and_stays_under_the_servers_path(stack, server):
+    async def greet(request):
+        return web.Response(text=request.headers["Authorization"])
+
+    server.routes["/one/tool/"] = greet
+    server.answers("/one/tool", status=308, headers={"Location": f"{server.url}/one/tool/"})
+    server.answers("/one/stray", status=307, headers={"Location": "/one-more/tool"})
+    episode = await (await open_source(stack, server.url.replace("//", "//a:b@") + "/one")).start(LEGACY)
+    assert (await episode.call("tool", b"{}")).text == "Basic YTpi"
+    assert "redirects to" in (await failure_of(episode.call("stray", b"{}"))).reason
+
+
+@pytest.mark.parametrize("status", [502, 503, None])
+async def test_a_restart_behind_a_proxy_loses_the_episodes_that_no_call_showed_it_to(
+    stack, server, monkeypatch, status
+):
+    monkeypatch.setattr("broker.sources.gym.source.WATCH_SECONDS", 0)
+    episode = await (await open_source(stack, server.url)).start(LEGACY)
+    probes = asyncio.Queue()
+
+    async def as_a_proxy_without_a_server(request):
+        probes.put_nowait(request)
+        if status is None:
+            request.transport.abort()
+        return web.Response(status=status or 200)
+
+    server.routes["/"] = as_a_proxy_without_a_server
+    for _ in range(3):
+        await probes.get()
+    del server.routes["/"]
+    server.answers("/verify", body=b'{"reward": 0}')
+    assert (await failure_of(episode.score(Answer(request=b"{}")))).kind == Kind.LOST
 
 
 async def test_a_call_whose_connection_drops_is_lost_and_not_sent_again(server, source):

@@ -8,10 +8,9 @@ import orjson
 import pytest
 
 from broker.episodes import Answer, EpisodeFailed, Kind, Task
-from broker.sources.check import script
-from broker.sources.check.trial import trial
+from broker.sources import script
 from broker.sources.compliance import CHECKS, run_check
-from broker.sources.gym import GymSource
+from broker.sources.gym.source import GymSource
 from tests.sources.rollouts import TypedRollout
 from tests.stack import Rollout, Stack, until_usage
 from tests.upstreams import GYM_COUNTER as COUNTER
@@ -204,9 +203,3 @@ async def test_an_idle_episode_is_lost_when_its_server_restarts_and_never_scored
 @pytest.mark.parametrize("check", CHECKS)
 async def test_the_source_is_compliant(servers, name, check):
     await run_check(check, GymSource(f"gym+{servers[name].url}"), row=orjson.dumps(gym_data(name)[0]))
-
-
-async def test_a_trial_scores_a_row_and_without_one_asks_for_it(servers):
-    address = f"gym+{servers[COUNTER].url}"
-    assert (await trial(GymSource(address), row=orjson.dumps(gym_data(COUNTER)[0]), timeout=60)).ok
-    assert "--rows FILE" in (await trial(GymSource(address), timeout=60)).lines()[-1]

@@ -13,9 +13,12 @@ from pydantic import BaseModel, TypeAdapter
 from broker.episodes import Answer, BrokerError, EpisodeFailed, Kind, Output, Task
 from broker.sources import BadArguments
 from broker.sources.compliance import CHECKS, run_check
-from broker.sources.openenv import OpenEnvSource, session_watch
+from broker.sources.forwarding.calls import ENDED
+from broker.sources.openenv import session_watch
 from broker.sources.openenv.actions import Actions
-from broker.sources.turns import ENDED
+from broker.sources.openenv.connection import OpenEnvConnection
+from broker.sources.openenv.source import OpenEnvSource
+from broker.sources.protocol import SourceFull
 from tests.stack import until
 from tests.upstreams import free_port
 
@@ -250,6 +253,21 @@ async def test_a_server_that_cannot_be_played_is_refused_by_cause(start, path, c
 @pytest.mark.parametrize("check", CHECKS)
 async def test_the_source_is_compliant(openenv_server, check):
     await run_check(check, OpenEnvSource(f"{openenv_server.url}/constant"))
+
+
+async def test_an_environments_own_value_error_is_not_the_models_because_the_server_is_full(start, monkeypatch):
+    episode = await start("faulty")
+    dial = OpenEnvConnection.dial
+    refusals = [SourceFull(), SourceFull()]
+
+    async def dial_a_busy_server(upstream):
+        if refusals:
+            raise refusals.pop()
+        return await dial(upstream)
+
+    monkeypatch.setattr(OpenEnvConnection, "dial", dial_a_busy_server)
+    with pytest.raises(EpisodeFailed, match="SESSION_ERROR"):
+        await step(episode, RED | {"fault": "validator"})
 
 
 @contextlib.asynccontextmanager

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from broker.episodes import Answer, EpisodeFailed, Kind, Task
-from broker.sources.check import script
+from broker.sources import script
 from broker.sources.compliance import CHECKS, Subject
-from broker.sources.openenv import OpenEnvSource
+from broker.sources.openenv.source import OpenEnvSource
 from broker.sources.spec import SourceSpec
 from examples.policy import Step, next_action
 from examples.stock import WORKSHOP
@@ -27,14 +27,14 @@ MISTAKES = [
 ]
 
 
-async def transcript(source):
+async def play_through(source):
     """What a client can see of a source while the example policy plays one task, after some mistakes."""
     catalog = await source.open()
     tasks = [(task.split, task.index, task.task_id, task.prompt, task.system_prompt) for task in catalog.tasks]
-    episode = await source.start(script.choose_task(catalog, "eval", 1))
+    episode = await source.start(script.choose_task(catalog, Task("eval", 1)))
     try:
         tools, history = list(episode.tools), []
-        outputs = [await script.send(episode, mistake, catalog) for mistake in MISTAKES]
+        outputs = [output for _, output in await Subject(source, catalog).play(episode, MISTAKES)]
         while not isinstance(action := next_action("", history), str):
             outputs.append(await episode.call(action.tool, orjson.dumps(action.arguments)))
             history.append(Step(*action, outputs[-1].text))
@@ -56,7 +56,7 @@ def play_the_folder(scratch):
     async def play():
         source = SourceSpec(str(WORKSHOP), sandbox="local", reward=REWARD).load(scratch)
         try:
-            catalog, seen = await transcript(source)
+            catalog, seen = await play_through(source)
             await comply(source, catalog)
             return seen
         finally:
@@ -80,7 +80,7 @@ async def test_the_server_and_the_folder_are_both_compliant_and_play_alike(serve
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
         from_folder = asyncio.wrap_future(process.submit(play_the_folder, tmp_path))
         source = OpenEnvSource(server.url, REWARD)
-        catalog, served = await transcript(source)
+        catalog, served = await play_through(source)
         await comply(source, catalog)
         assert served == await from_folder
     tasks, _, outputs, verdict = served
@@ -91,7 +91,7 @@ async def test_the_server_and_the_folder_are_both_compliant_and_play_alike(serve
 
 
 async def test_without_a_reward_option_the_servers_own_reward_counts(server):
-    _, (*_, verdict) = await transcript(OpenEnvSource(server.url))
+    _, (*_, verdict) = await play_through(OpenEnvSource(server.url))
     assert verdict.reward == verdict.scores["value"] > 0
     assert verdict.scores["report"] == 1
 

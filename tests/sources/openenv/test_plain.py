@@ -9,8 +9,8 @@ import pytest
 from broker.episodes import MAX_ARGUMENT_BYTES, Answer, BrokerError, EpisodeFailed, Kind, Output, Task
 from broker.sources import BadArguments, SourceFull
 from broker.sources.compliance import CHECKS, run_check
-from broker.sources.openenv import OpenEnvSource
-from broker.sources.turns import ENDED
+from broker.sources.forwarding.calls import ENDED
+from broker.sources.openenv.source import OpenEnvSource
 from tests.stack import until
 from tests.upstreams import free_port
 
@@ -20,8 +20,19 @@ def server(openenv_server):
     return openenv_server
 
 
+sources = []
+
+
+@pytest.fixture(autouse=True)
+async def close_sources():
+    yield
+    while sources:
+        await sources.pop().close()
+
+
 async def opened(server, path, reward=""):
     source = OpenEnvSource(f"{server.url}/{path}", reward)
+    sources.append(source)
     await source.open()
     return source
 
@@ -56,6 +67,7 @@ async def test_tasks_with_prompts_make_a_catalog(server):
     episode = await source.start(catalog.tasks[1])
     assert (await add(episode, 4)).done
     await episode.close()
+    await source.close()
 
 
 @pytest.mark.parametrize("reset", [None, {"target": None, "broken": None}])

@@ -1,0 +1,1 @@
+"""Launches workers as Ray actors, without importing Ray."""

@@ -1,0 +1,1 @@
+"""What users and data libraries write, read as what it means."""

@@ -1,0 +1,1 @@
+"""Gym's rows, as the facade, the sources and the journal all read them."""

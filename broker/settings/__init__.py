@@ -1,0 +1,1 @@
+"""The broker's settings: what they are, and how they are read."""

@@ -1,0 +1,1 @@
+"""Environments that are plain classes. Users import environment.py, and the rest makes a `Source` of such a class."""

@@ -1,0 +1,1 @@
+"""Ending and removing whatever a worker leaves behind."""

@@ -1,0 +1,1 @@
+"""A worker as a whole process, in which a source's code behaves as it does in a plain Python process."""

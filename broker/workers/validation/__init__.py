@@ -1,0 +1,1 @@
+"""What a source gives, checked and made fit to leave its worker."""
