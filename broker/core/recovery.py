@@ -77,7 +77,7 @@ def _restore(loop: EffectLoop, workers: BundleWorkers, episode_id: str, entries:
     served = workers.served
     seed = entries[0].seeded.seed
     placed = _last_place(entries)
-    slot = (workers.enrol(placed.worker).worker, placed.slot) if placed else None
+    slot = (workers.inherit(placed.worker), placed.slot) if placed else None
     task = codec.decode_reference(seed.task)
     pooled = loop.pool.restore(served.pooled, episode_id, seed.job, task, slot, loop.now, codec.decode_attempt(seed))
     play = Play.restored(entries, served, loop.clients, loop.now, placed=placed is not None)

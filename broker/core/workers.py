@@ -122,7 +122,13 @@ class BundleWorkers:
     def adopt(self, worker_id: str) -> None:
         """The broker's last run launched this worker."""
         self._ours.add(worker_id)
-        self.enrol(worker_id)
+        self.inherit(worker_id)
+
+    def inherit(self, worker_id: str) -> PooledWorker:
+        """It played for the last run, whose journal has no spares, no teardowns and not the latest deploys."""
+        worker = self.enrol(worker_id).worker
+        self._pool.set_counted(worker, False)
+        return worker
 
     def join(self, connection: WorkerConnection, join: pb.Join) -> Member:
         member = self.enrol(join.worker)
@@ -140,6 +146,9 @@ class BundleWorkers:
         self._pool.move_worker(member.worker, join.host)
         open_timeout = max(self._timeout, table.deploy_timeout)  # opening a source may block the worker's loop
         self._be_patient(connection, self._timeout if member.was_ready else open_timeout)
+        fenced = [slot for slot in join.held if slot not in member.worker.held]
+        if not fenced:  # else it has closed them when it is ready
+            self._pool.set_counted(member.worker, True)
         welcome = pb.Welcome(
             bundle=self.served.name,
             source=version.spec.source,
@@ -152,7 +161,7 @@ class BundleWorkers:
             snapshot=version.spec.snapshot,
             sandbox_wait=table.spec.sandbox_wait,
             heartbeat=connection.heartbeat,
-            fenced=[slot for slot in join.held if slot not in member.worker.held],
+            fenced=fenced,
             wants_catalog=self.served.index is None,
             open_timeout=open_timeout,
             takes_pages=True,
@@ -194,6 +203,7 @@ class BundleWorkers:
         self._be_patient(connection, self._timeout)
         self._pool.cap_deploys(worker, _DEPLOYS_PER_CORE * max(1, ready.cores) if index.catalog.heavy else math.inf)
         self._pool.set_usable(worker, not member.leaving)
+        self._pool.set_counted(worker, True)
         self._loop.connect_worker(worker, connection)
         self._pool.settle(self._loop.now)
 
@@ -227,7 +237,7 @@ class BundleWorkers:
     def tick(self, elapsed: float) -> None:
         """Time is counted and not read, so that our own pause is not held against a worker."""
         for member in list(self.members.values()):
-            if member.leaving and not member.worker.held:
+            if member.leaving and not member.worker.held and member.worker not in self._pool.uncounted:
                 self._remove(member)
             elif member.connection is None:
                 member.grace -= elapsed

@@ -4,7 +4,7 @@
 
 1. A slot is held from the decision to deploy until the worker reports the teardown, so a source never sees more than
    its capacity, and every deploy is followed by exactly one teardown unless its worker is gone.
-2. No slot stays free while an episode in line may take it, except by rules 8 and 9.
+2. No slot stays free while an episode in line may take it, except by rules 8, 9 and 12.
 3. An episode ends exactly once: by `end`, or by a `Mask` effect.
 4. A seed is answered at once while fewer than `max_queue` answered episodes wait, and is held back otherwise.
 5. A queued episode whose caller has gone, or has long been silent, is set aside. It keeps its place for when the
@@ -18,6 +18,8 @@
 10. Bundles of one name are its versions. They share its capacity, and are served as one queue.
 11. A slot whose scoring waits for the rest of its group is lent: until its teardown it counts against no limit, so that
     the rest can be played. That is the one exception to the first rule.
+12. A worker of an earlier run may hold slots that are on no record. Where a capacity is set, nothing is deployed until
+    that worker is counted or gone.
 
 Each method is an event. What must be done about it is appended to `effects`, for the caller to carry out in order.
 """
@@ -47,6 +49,8 @@ class Pool:
         self.effects = self._ledger.effects
         self.bundles = self._ledger.bundles
         self.total: float = math.inf
+        self.uncounted: set[PooledWorker] = set()
+        """The workers of rule 12."""
 
     @property
     def held(self) -> int:
@@ -102,6 +106,12 @@ class Pool:
     def set_usable(self, worker: PooledWorker, usable: bool) -> None:
         worker.usable = usable
 
+    def set_counted(self, worker: PooledWorker, counted: bool) -> None:
+        if counted:
+            self.uncounted.discard(worker)
+        else:
+            self.uncounted.add(worker)
+
     def demand(self, bundle: Bundle) -> int:
         """Slots that the bundle would hold if it had the workers."""
         wanted = sum(account.demand for account in bundle.queue.contenders()) + len(self.bundles[bundle].wishes)
@@ -127,6 +137,7 @@ class Pool:
 
     def remove_worker(self, worker: PooledWorker, now: float) -> None:
         del worker.bundle.workers[worker.id]
+        self.uncounted.discard(worker)
         for slot in list(worker.held.values()):
             self._ledger.tear_down(slot)
             self._ledger.release(slot)
@@ -332,10 +343,11 @@ class Pool:
 
     def settle(self, now: float) -> None:
         """Hands out every slot that may be handed out."""
-        self._serve(now)
-        if any(warmth.spares or warmth.wishes for warmth in self.bundles.values()):
-            self._balance_warmth(now)
-            self._serve(now)  # a spare that gave way while it was starting has made room for another deploy
+        if not any(min(self.total, worker.bundle.limits.capacity) < math.inf for worker in self.uncounted):
+            self._serve(now)
+            if any(warmth.spares or warmth.wishes for warmth in self.bundles.values()):
+                self._balance_warmth(now)
+                self._serve(now)  # a spare that gave way while it was starting has made room for another deploy
         for bundle in self.bundles:
             while bundle.unanswered and len(bundle.waiting) - len(bundle.unanswered) < bundle.limits.max_queue:
                 episode = bundle.unanswered.oldest()

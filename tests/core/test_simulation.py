@@ -2,8 +2,9 @@
 
 Rules bring the faults. Between them the world moves by single frames, commits and finished calls, in a random order.
 The models assert as they go that a call runs at most once, that an unmasked reward is the true one for the version that
-it names, that no request is answered twice, and that no verdict leaves before it is in the journal. At the end, every
-request has been answered, every deploy torn down, and every earlier version is gone.
+it names, that no request is answered twice, and that no verdict leaves before it is in the journal. The workers that
+the broker knows never hold more than the capacity. At the end, every request has been answered, every deploy torn down,
+and every earlier version is gone.
 """
 
 import random
@@ -54,6 +55,8 @@ class Histories(RuleBasedStateMachine):
         self.rollouts = []
         self.excuses = set()
         """The kinds of mask that the faults so far can explain."""
+        self.written_off = set()
+        """Slots that a worker held while the broker had given it up, or knew nothing of it."""
         for _ in range(2):
             self.world.add_worker(follows=True)
             self.world.add_facade(max_held)
@@ -206,13 +209,20 @@ class Histories(RuleBasedStateMachine):
 
     @invariant()
     def the_world_moves_on(self):
+        self.check_capacity()
         for _ in range(self.chance.choice([0, 2, 8, 30])):
             moves = self.world.moves() + [each.step for each in self.unfinished() if not each.request]
             if moves:
                 self.chance.choice(moves)()
-        assert self.world.core.pool.held <= self.capacity
+                self.check_capacity()
         for rollout in self.rollouts:
             assert not (rollout.verdict and rollout.masked) or self.is_excused(rollout), rollout.verdict
+
+    def check_capacity(self):
+        known = {name for version in self.world.core.versions for name in version.members}
+        held = {slot: worker.name for worker in self.world.workers for slot in worker.deployments}
+        self.written_off |= {slot for slot, name in held.items() if name not in known}
+        assert max(self.world.core.pool.held, len(held.keys() - self.written_off)) <= self.capacity, "over capacity"
 
     def is_excused(self, rollout):
         own = {Kind.STALE_COOKIE, Kind.UNCERTAIN_CALL, Kind.DIVERGED} if rollout.was_restored else set()
