@@ -121,6 +121,13 @@ class Stack:
         listen = f"--listen=127.0.0.1:{free_port()}"
         return await self.start("episode-broker", "serve", *sources, listen, *arguments, **options).listening()
 
+    async def refusal(self, *arguments, **options):
+        """The one line with which a broker refuses to start."""
+        serve = ["serve", counting.SOURCE, f"--listen=127.0.0.1:{free_port()}"]
+        code, output = await self.run("episode-broker", *serve, *arguments, **options)
+        assert code == 1 and output.startswith("error: ") and output.count("\n") == 1, output
+        return output
+
     async def tunable_broker(self, *arguments):
         """One whose settings `tune` can change."""
         config = self.folder / "tuned.toml"

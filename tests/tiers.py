@@ -20,9 +20,7 @@ MAIN_PATH = {
     "service/test_reload.py::test_a_removed_bundle_finishes_its_episodes_and_then_goes",
     "service/test_replay.py::test_without_replay_surviving_workers_carry_their_episodes_over_a_restart",
     "workers/test_local.py::test_a_drain_admits_nothing_and_lets_open_episodes_finish",
-    "workers/test_ray.py::test_a_bad_setting_is_refused_before_ray_is_dialled",
-    # Its `stack` is another fixture, which starts nothing
-    "sources/gym/test_faults.py",
+    "workers/test_ray_refusals.py::test_a_bad_setting_is_refused_before_ray_is_dialled",
 }
 
 SLOW = {

@@ -70,13 +70,6 @@ async def ready_workers(broker, count, without=()):
     return (await until(found, f"{count} ready workers"))[0]
 
 
-async def refusal(stack, *arguments, **options):
-    serve = ["serve", counting.SOURCE, f"--listen=127.0.0.1:{free_port()}"]
-    code, output = await stack.run("episode-broker", *serve, *arguments, **options)
-    assert code == 1 and output.startswith("error: ") and output.count("\n") == 1, output
-    return output
-
-
 async def count(client, index=0, held_by=None):
     """Two increments, between which the episode waits while the switch `held_by` is on."""
     async with client.play(split="all", index=index) as episode:
@@ -382,7 +375,7 @@ async def test_actors_play_one_problem_with_the_modules_beside_the_source(stack,
 
 
 async def test_a_request_that_no_node_can_meet_is_one_line(stack, cluster):
-    said = await refusal(stack, cluster.flag, "--ray-cpus=3", "--ray-resources=sandbox=1")
+    said = await stack.refusal(cluster.flag, "--ray-cpus=3", "--ray-resources=sandbox=1")
 
     assert "no Ray node has what a worker asks for (3 CPU, sandbox=1)" in said and "--ray-cpus" in said
 
@@ -391,7 +384,7 @@ async def test_an_address_that_workers_cannot_reach_is_one_line(stack, cluster):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unheard.getsockname()[1]}"
-        said = await refusal(stack, cluster.flag, f"--advertise={address}")
+        said = await stack.refusal(cluster.flag, f"--advertise={address}")
 
     assert f"could not reach the broker at {address} from node" in said and "--advertise" in said
 
@@ -439,32 +432,3 @@ async def test_a_cluster_that_autoscales_is_waited_for_and_a_lost_one_is_joined_
             assert (await count(client)).reward == 2
         broker.signal(signal.SIGTERM)
         assert await broker.ended() == 0
-
-
-async def test_an_address_with_no_cluster_is_one_line(stack):
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{unheard.getsockname()[1]}"
-        assert f"no Ray cluster answers at {address}. Start one" in await refusal(stack, f"--ray={address}")
-
-
-async def test_an_address_where_something_else_listens_is_one_line(stack, tmp_path):
-    other = await stack.broker("--workers=0")
-    private = {"RAY_TMPDIR": str(tmp_path), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-
-    said = await refusal(stack, f"--ray={other.address}", env=private)
-
-    assert f"cannot join the Ray cluster at {other.address}" in said and "ray status" in said
-
-
-async def test_without_ray_installed_the_extra_is_named(stack, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['ray'] = None\n")
-
-    assert '"ray" extra' in await refusal(stack, f"--ray=127.0.0.1:{free_port()}", env={"PYTHONPATH": str(tmp_path)})
-
-
-@pytest.mark.parametrize(
-    ("flag", "cause"), [("--ray-resources=GPU=1", "never holds a GPU"), ("--ray=ray://127.0.0.1:1", "HOST:PORT")]
-)
-async def test_a_bad_setting_is_refused_before_ray_is_dialled(stack, flag, cause):
-    assert cause in await refusal(stack, f"--ray=127.0.0.1:{free_port()}", flag)
