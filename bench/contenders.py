@@ -10,9 +10,10 @@ from pathlib import Path
 import yaml
 
 from bench.meter import Meter
+from examples.ports import free_port
 from tests.releases import RELEASES, Release
 from tests.stack import Stack, status, until
-from tests.upstreams import ROOT, Server, bundle_server, free_port
+from tests.upstreams import ROOT, Server, bundle_server
 
 TALLY = "tally=python:bench.servers.source:Tallies"
 SHORT_POLL = {"in_turn": 0.05, "at_once": 0.5}

@@ -20,8 +20,8 @@ from broker.client import Client
 from broker.sandbox.fork.template import open_template
 from broker.sandbox.options import SandboxOptions
 from broker.sandbox.uplink import barred_addresses
+from examples.ports import free_port
 from tests.stack import PATIENCE, gym_session
-from tests.upstreams import free_port
 
 
 async def start_interpreter(image, bytecode, running):

@@ -13,7 +13,8 @@ from broker.client import Client
 from broker.client.client import new_episode_id
 from broker.journal.store import END, OTHER, SEED, Store
 from broker.wire import broker_pb2 as pb
-from tests.stack import free_port, gym_session
+from examples.ports import free_port
+from tests.stack import gym_session
 
 OUTPUT_BYTES = 2048
 FULL_JOURNAL = "--journal-size=16"

@@ -8,7 +8,6 @@ import json
 import os
 import secrets
 import signal
-import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ from pathlib import Path
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from broker.episodes import BrokerError
+from examples.ports import free_port, port_block
 from examples.session import Session, session
 from gym_facade.export.names import Names
 
@@ -115,7 +115,7 @@ class Gym:
         output = Path(tempfile.mkdtemp(dir=self.ground.scratch), "again.jsonl")
         inputs = collected.path.with_name("rollouts_materialized_inputs.jsonl")
         command = [self.ground.venv / "bin/gym", "eval", "reverify", "--inputs", inputs, "--rollouts", collected.path]
-        command += ["-o", output, *self.config, *_head(_free_port())]
+        command += ["-o", output, *self.config, *_head(free_port())]
         with self.ground.run("gym eval reverify", command, self.root) as run:
             run.wait_for(lambda: run.popen.poll() == 0)
         rollouts = read_rows(output) + read_rows(output.with_name("again_failures.jsonl"))
@@ -179,7 +179,7 @@ def running_gym(
 
     An exported resources server stands there for its whole export.
     """
-    with prepared_ground(venv, environment or {}) as ground:
+    with prepared_ground(venv, environment or {}) as ground, port_block() as ports:
         for server in prebuilt:
             ground.share_venv_with(server)
             kind, name = server.split("/")
@@ -187,12 +187,14 @@ def running_gym(
                 ground.share_venv_with(Names(name).agent_folder)
                 ground.share_venv_with(Names(name).environment_folder)
         settings = ground.settings | {
+            "port_range_low": ports[0],
+            "port_range_high": ports[-1],
             "ray_head_node_address": ground.ray_address,
             "policy_base_url": model_url,
             "policy_api_key": "none",
             "policy_model_name": "scripted",
         }
-        port = _free_port()
+        port = free_port()
         config = [f"--config={path}" for path in (*configs, _MODEL_CONFIG)]
         config += [*(f"+{key}={value}" for key, value in settings.items()), *overrides]
         command = [venv / "bin/gym", "env", "start", *config, *_head(port)]
@@ -203,8 +205,3 @@ def running_gym(
 
 def _head(port: int) -> list[str]:
     return ["+head_server.host=127.0.0.1", f"+head_server.port={port}"]
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]

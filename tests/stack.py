@@ -22,8 +22,9 @@ import psutil
 
 from broker.client import Client
 from broker.workers.scratch import Scratch
+from examples.ports import free_port
 from tests import counting
-from tests.upstreams import ROOT, free_port
+from tests.upstreams import ROOT
 
 BIN = Path(sys.executable).parent
 PATIENCE = 120

@@ -13,12 +13,13 @@ from broker.client import Credentials
 from broker.episodes import GYM_ROUTES, Kind
 from broker.settings.reading import read_settings
 from broker.wire import broker_pb2 as pb
+from examples.ports import free_port
 from gym_facade.app import Facade
 from gym_facade.export.options import ExportOptions
 from gym_facade.export.request import read_request
 from gym_facade.options import FacadeOptions
 from scripts.reference import PAGE, rewritten
-from tests.stack import BIN, ROOT, free_port
+from tests.stack import BIN, ROOT
 
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BESIDE_THE_CODE = ("CONTRIBUTING.md", "bench/README.md", "examples/*/README.md", "tests/*/README.md")

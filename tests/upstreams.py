@@ -6,7 +6,6 @@
 A server starts at once and is waited for when its `url` is first read, so several can start side by side.
 """
 
-import contextlib
 import importlib.util
 import json
 import os
@@ -17,41 +16,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from examples.ports import free_port
+
 ROOT = Path(__file__).parent.parent
 START_SECONDS = 240
 GYM_COUNTER = "example_session_state_mgmt"
-_PORTS = range(20_100, 32_700)
-"""Above those that Gym and Ray choose from, and below those that Linux gives to any socket that asks."""
-_BLOCK = 100
-
-
-def _own_ports():
-    """Block after block that no other process has. A block is ours while we hold an abstract socket of its name."""
-    with contextlib.ExitStack() as held:
-        for first in _PORTS[::_BLOCK]:
-            lock = socket.socket(socket.AF_UNIX)
-            if _binds(held.enter_context(lock), f"\0episode-broker-tests-ports-{first}"):
-                yield from range(first, first + _BLOCK)
-
-
-def _binds(unbound, address):
-    try:
-        unbound.bind(address)
-    except OSError:
-        return False
-    return True
-
-
-_unused_ports = _own_ports()
-
-
-def free_port():
-    """Nobody else is given it, however long its server takes to start, and while that server is down."""
-    for port in _unused_ports:
-        with socket.socket() as probe:
-            if _binds(probe, ("127.0.0.1", port)):
-                return port
-    raise RuntimeError(f"every port in {_PORTS} is taken")
 
 
 class Server:

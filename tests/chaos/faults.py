@@ -4,9 +4,9 @@ import contextlib
 import os
 import signal
 
+from examples.ports import free_port
 from tests.chaos.cluster import ORPHAN_TIMEOUTS, Cluster
 from tests.proxy import Proxy
-from tests.stack import free_port
 
 WORKER_TIMEOUT = 5
 

@@ -1,7 +1,7 @@
 """A broker without replay, two facades and three workers, to which only `Events` happen. Nothing may be masked."""
 
+from examples.ports import free_port
 from tests.chaos.cluster import Cluster
-from tests.stack import free_port
 
 
 class Healthy(Cluster):

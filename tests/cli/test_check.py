@@ -8,9 +8,10 @@ import subprocess
 import psutil
 import pytest
 
+from examples.ports import free_port
 from tests import bundles
 from tests.stack import BIN, PATIENCE
-from tests.upstreams import GYM_COUNTER, ROOT, free_port, gym_folder
+from tests.upstreams import GYM_COUNTER, ROOT, gym_folder
 
 DOCS = (ROOT / "docs/sources.md").read_text()
 [GUESS] = re.findall(r"```python\n(# guess\.py.*?)```", (ROOT / "docs/python-source.md").read_text(), re.DOTALL)

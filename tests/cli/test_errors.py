@@ -4,8 +4,9 @@ from importlib.metadata import entry_points, version
 
 import pytest
 
+from examples.ports import free_port
 from tests.counting import SOURCE
-from tests.upstreams import ROOT, free_port
+from tests.upstreams import ROOT
 
 SERVE = ("episode-broker", "serve", "--listen=127.0.0.1:0")
 

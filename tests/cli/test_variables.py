@@ -11,10 +11,11 @@ from broker.client import Client, Credentials
 from broker.console.options import read_options
 from broker.episodes import BrokerError
 from broker.settings.options import ServeOptions
+from examples.ports import free_port
 from gym_facade import cli as facade_cli
 from gym_facade.options import FacadeOptions
 from tests.counting import SOURCE
-from tests.stack import Rollout, free_port, until
+from tests.stack import Rollout, until
 
 
 def set_by_kubernetes(service, port):

@@ -5,8 +5,9 @@ import pytest
 
 from broker.client import BrokerAbsent, Client, private_broker
 from broker.episodes import BrokerError, EpisodeFailed, Kind, Task
+from examples.ports import free_port
 from tests.counting import SOURCE, TOOLS
-from tests.stack import free_port, is_running, until, until_usage
+from tests.stack import is_running, until, until_usage
 
 
 async def test_an_episode_is_played_without_http(served):

@@ -9,8 +9,9 @@ import sys
 import pytest
 
 from broker.client import BrokerAbsent, Client
+from examples.ports import free_port
 from tests.counting import SOURCE, reward_for
-from tests.stack import BIN, PATIENCE, ROOT, free_port, until
+from tests.stack import BIN, PATIENCE, ROOT, until
 
 LOGGER = """
 import logging, sys

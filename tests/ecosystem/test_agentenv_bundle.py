@@ -13,10 +13,10 @@ import pytest
 from broker.episodes import Kind
 from broker.workers.scratch import Scratch
 from examples.policy import Step, next_action
+from examples.ports import free_port
 from tests import bundles
 from tests.sources.rollouts import rows_of, without_tool
 from tests.stack import ROOT, Rollout, Stack, assert_masked, is_running, until, until_usage
-from tests.upstreams import free_port
 
 
 class Served:

@@ -14,6 +14,7 @@ from statistics import fmean
 
 import pytest
 
+from examples.ports import free_port
 from examples.real_gym import read_rows, running_gym
 from examples.scripted_model import scripted_model
 from tests import counting
@@ -21,7 +22,7 @@ from tests.bundles import workshop_copy
 from tests.ecosystem.gym_runs import EVAL_TASKS, Gate, frozen, kill_own_workers, rewards, tries, uv_cache
 from tests.evaluation.chat import bisect, tries_for
 from tests.stack import BIN, Rollout
-from tests.upstreams import ROOT, free_port
+from tests.upstreams import ROOT
 
 pytestmark = pytest.mark.timeout(1200)
 

@@ -9,6 +9,7 @@ import pytest
 
 from examples import ledger_policy
 from examples.policy import Call
+from examples.ports import free_port
 from examples.real_gym import read_rows, running_gym
 from examples.scripted_model import scripted_model
 from tests.ecosystem.gym_runs import rewards
@@ -18,7 +19,6 @@ from tests.sandbox.container.images import cache_with_base
 from tests.sandbox.fork.notebook import LEDGER
 from tests.sandbox.ordinary_user import as_ordinary_user
 from tests.stack import BIN
-from tests.upstreams import free_port
 
 pytestmark = [needs_root, pytest.mark.timeout(1200)]
 

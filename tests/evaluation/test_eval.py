@@ -13,10 +13,11 @@ import pytest
 from aiohttp import web
 
 from broker.episodes import Kind
+from examples.ports import free_port
 from tests.evaluation.chat import by_policy, chat_server, completion, eval_of, lines_of, refusal, tries_for
 from tests.sources.classes.plays import GUESS
 from tests.stack import ROOT, is_running, status, until
-from tests.upstreams import GYM_COUNTER, free_port, gym_data
+from tests.upstreams import GYM_COUNTER, gym_data
 
 KEY = {"OPENAI_API_KEY": "sk-the-secret"}
 

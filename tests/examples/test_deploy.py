@@ -14,9 +14,10 @@ from broker.cli.main import build_parser
 from broker.cli.rows import read_rows
 from broker.console.options import read_options
 from broker.settings.options import ServeOptions
+from examples.ports import free_port
 from tests.bundles import WORKSHOP
 from tests.stack import BIN, Rollout, is_running, until
-from tests.upstreams import ROOT, free_port
+from tests.upstreams import ROOT
 
 DEPLOY = ROOT / "examples" / "deploy"
 DOCKER_NETWORKS = 30

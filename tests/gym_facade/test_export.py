@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from broker.episodes import BrokerError, Catalog, Output, Task, Tool, Verdict
 from broker.sources import Episode, Source
 from broker.sources.spec import SourceSpec
+from examples.ports import free_port
 from examples.real_gym import read_rows
 from gym_facade.export.folder import write_folders
 from gym_facade.export.gym_config import Server, gym_config
@@ -22,7 +23,7 @@ from gym_facade.export.project import package_url, project_files, recorded_url
 from gym_facade.export.source import block_keys
 from gym_facade.export.toolsets import MAX_TURNS
 from tests import bundles, counting
-from tests.upstreams import ROOT, free_port
+from tests.upstreams import ROOT
 
 SHAPED = f"python:{__name__}:Shaped"
 

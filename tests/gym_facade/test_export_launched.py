@@ -15,13 +15,14 @@ import pytest
 import yaml
 
 from broker.episodes import BrokerError
+from examples.ports import free_port
 from gym_facade.export.folder import write_folders
 from gym_facade.export.own_broker import build_venv, serve_arguments
 from gym_facade.export.server_block import ServerBlock
 from gym_facade.options import FacadeOptions
 from tests import counting
 from tests.stack import BIN, Rollout, is_running, status, until
-from tests.upstreams import ROOT, free_port
+from tests.upstreams import ROOT
 
 # Users keep these files for years. Never change them: add the next format beside them.
 FIRST_APP = """\

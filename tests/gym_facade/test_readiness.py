@@ -8,11 +8,12 @@ import pytest
 
 from broker.client import Client
 from broker.episodes import BrokerError
+from examples.ports import free_port
 from gym_facade import readiness
 from gym_facade.readiness import BundleChoice, Readiness, why_unplayable
 from tests.counting import SOURCE, TASKS, reward_for, row
 from tests.gym_facade.scripted import ScriptedBroker, status_of
-from tests.stack import Rollout, free_port, gym_session, until
+from tests.stack import Rollout, gym_session, until
 
 
 async def probe(session, facade):

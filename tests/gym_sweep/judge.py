@@ -6,9 +6,9 @@ import zlib
 
 from aiohttp import web
 
+from examples.ports import free_port
 from tests.gym_sweep.scripts import BREAKS_THE_JUDGE, message, response_of
 from tests.gym_sweep.stand_ins import verdict
-from tests.upstreams import free_port
 
 _APPROVING_SETTINGS = ("judge_equal_label", "yes_label", "correct_label", "safe_label")
 

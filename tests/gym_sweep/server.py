@@ -13,8 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from examples.ports import free_port
 from tests.stack import until
-from tests.upstreams import free_port
 
 START_SECONDS = 60
 

@@ -14,12 +14,12 @@ from broker.journal.writer import Journal
 from broker.monitor import web
 from broker.monitor.trouble import Condition
 from broker.settings.options import BrokerOptions
+from examples.ports import free_port
 from tests.core.model.world import ready_world
 from tests.monitor.browser import chromium, is_whole, resize
 from tests.monitor.scenes import many_bundles, mask, score, seeded, status_of, wait
 from tests.monitor.watching import HTML_NAME, HTML_REASON
 from tests.stack import PATIENCE
-from tests.upstreams import free_port
 
 WIDE = (1280, 720)
 NARROW = (390, 800)

@@ -9,9 +9,9 @@ import trustme
 
 from broker.monitor.history import INTERVAL, History
 from broker.wire import broker_pb2 as pb
+from examples.ports import free_port
 from tests import counting
 from tests.monitor.watching import broker_with_page
-from tests.upstreams import free_port
 
 PATHS = ("", "page.js", "page.json", "metrics")
 

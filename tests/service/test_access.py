@@ -7,8 +7,9 @@ import trustme
 from broker.client import Client, Credentials
 from broker.episodes import BrokerError, Kind
 from broker.wire import broker_pb2 as pb
+from examples.ports import free_port
 from tests.counting import SOURCE
-from tests.stack import Rollout, assert_masked, free_port, until
+from tests.stack import Rollout, assert_masked, until
 
 TOKENS = {role: secrets.token_hex(16) for role in ("client", "worker", "admin")}
 OURS = pb.DESCRIPTOR.services_by_name["BrokerService"]

@@ -6,9 +6,10 @@ import signal
 import pytest
 
 from broker.episodes import Kind
+from examples.ports import free_port
 from tests.counting import SOURCE, reward_for, row
 from tests.releases import RELEASES, Release
-from tests.stack import Rollout, assert_masked, free_port, is_running, until, until_usage, usage, workers
+from tests.stack import Rollout, assert_masked, is_running, until, until_usage, usage, workers
 
 
 async def under_load(stack, session, facade, broker, restart):

@@ -7,9 +7,10 @@ import pytest
 
 from broker.client import Client
 from broker.episodes import Kind
+from examples.ports import free_port
 from tests.counting import SOURCE, reward_for, row
 from tests.proxy import Proxy
-from tests.stack import Rollout, assert_masked, free_port, gym_session, response, status, until, until_usage
+from tests.stack import Rollout, assert_masked, gym_session, response, status, until, until_usage
 
 
 @pytest.mark.parametrize("link", ["facade", "worker"])

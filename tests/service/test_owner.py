@@ -11,11 +11,12 @@ from broker.monitor.explorer import PAGES
 from broker.service.access import Access, Role
 from broker.settings.options import BrokerOptions
 from broker.wire.caller import Caller
+from examples.ports import free_port
 from tests.counting import SOURCE
 from tests.monitor.watching import broker_with_page
 from tests.other_user import AS_OTHER_USER, UID, needs_root
 from tests.service.test_access import RPCS
-from tests.stack import BIN, Rollout, free_port, until, workers
+from tests.stack import BIN, Rollout, until, workers
 
 DENIED_RPCS = """
 import grpc, sys

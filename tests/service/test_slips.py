@@ -9,11 +9,12 @@ import psutil
 import pytest
 
 from broker.episodes import Kind
+from examples.ports import free_port
 from tests.counting import SOURCE, reward_for, row
 from tests.service.test_hand_over import under_load, until_only_new_workers_are_left
 from tests.service.test_versions import SOURCE as EDITED
 from tests.service.test_versions import outcome, write_source
-from tests.stack import Rollout, assert_masked, free_port, is_running, until, workers
+from tests.stack import Rollout, assert_masked, is_running, until, workers
 
 
 def sockets_of(stack):

@@ -7,9 +7,10 @@ import signal
 import pytest
 
 from broker.episodes import MIB
+from examples.ports import free_port
 from tests.counting import SOURCE, reward_for, row
 from tests.releases import RELEASES, Release
-from tests.stack import Rollout, free_port, is_running, until, until_usage, workers
+from tests.stack import Rollout, is_running, until, until_usage, workers
 
 CONFIG = """
 listen = "{address}"

@@ -10,9 +10,10 @@ import pytest
 
 from broker.client import Client
 from broker.episodes import BrokerError, Kind
+from examples.ports import free_port
 from tests import bundles, counting
 from tests.counting import reward_for, row
-from tests.stack import Rollout, free_port, is_running, status, until, workers
+from tests.stack import Rollout, is_running, status, until, workers
 
 SOURCE = "python:edited:Counting"
 

@@ -11,7 +11,8 @@ import tempfile
 import urllib.request
 from pathlib import Path
 
-from tests.upstreams import ROOT, free_port
+from examples.ports import free_port
+from tests.upstreams import ROOT
 
 NODE = {"num_cpus": 2, "num_gpus": 1, "object_store_memory": 80 << 20}
 

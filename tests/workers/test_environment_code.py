@@ -9,7 +9,8 @@ import pytest
 
 from broker.client import Client
 from broker.episodes import EpisodeFailed, Kind
-from tests.stack import BIN, PATIENCE, ROOT, Stack, free_port, until, until_usage, workers
+from examples.ports import free_port
+from tests.stack import BIN, PATIENCE, ROOT, Stack, until, until_usage, workers
 from tests.workers.ordinary import ERRORS, SOURCE
 from tests.workers.plain_python import CASES, LOOP_CASES, assert_plain, run
 

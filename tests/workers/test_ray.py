@@ -21,11 +21,11 @@ from broker.client import Client
 from broker.episodes import BrokerError, EpisodeFailed, Kind
 from broker.wire.channel import Credentials
 from examples.policy import Step, next_action
+from examples.ports import free_port
 from tests import counting
 from tests.bundles import WORKSHOP, workshop_copy
 from tests.sources.classes.plays import GUESS
 from tests.stack import is_running, status, until, until_usage, workers
-from tests.upstreams import free_port
 from tests.workers import ordinary, plain_python, words
 from tests.workers.ray_cluster import ray_cluster
 

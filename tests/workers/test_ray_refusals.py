@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from tests.upstreams import free_port
+from examples.ports import free_port
 
 
 async def test_an_address_with_no_cluster_is_one_line(stack):

@@ -5,7 +5,8 @@ import signal
 
 from broker.client import Client
 from broker.episodes import Kind
-from tests.stack import BIN, free_port, until, workers
+from examples.ports import free_port
+from tests.stack import BIN, until, workers
 from tests.workers import words
 
 WITHOUT_SNAPSHOTS = """

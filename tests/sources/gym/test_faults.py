@@ -9,8 +9,8 @@ from aiohttp import web
 from broker.episodes import MAX_OUTPUT_BYTES, Answer, BrokerError, Kind
 from broker.sources import SourceFull
 from broker.sources.gym.source import GymSource
+from examples.ports import free_port
 from tests.sources.gym.scripted import LEGACY, TYPED, failure_of, open_source
-from tests.upstreams import free_port
 
 
 @pytest.mark.parametrize("status", [502, 503, None])

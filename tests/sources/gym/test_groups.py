@@ -9,9 +9,10 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from broker.episodes import Kind
+from examples.ports import free_port
 from tests.gym_sweep.scripts import message, response_of
 from tests.stack import Rollout, assert_masked, until_usage
-from tests.upstreams import free_port, gym_server
+from tests.upstreams import gym_server
 
 GROUP = 16
 SLOTS = 8

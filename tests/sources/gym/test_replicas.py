@@ -8,8 +8,8 @@ from aiohttp import web
 
 from broker.episodes import Task
 from broker.sources import SourceFull
+from examples.ports import free_port
 from tests.sources.gym.scripted import LEGACY, open_source, serve
-from tests.upstreams import free_port
 
 
 async def test_episodes_go_to_the_least_loaded_replica_and_stay_there(cleanup):

@@ -19,8 +19,8 @@ from broker.sources.openenv.actions import Actions
 from broker.sources.openenv.connection import OpenEnvConnection
 from broker.sources.openenv.source import OpenEnvSource
 from broker.sources.protocol import SourceFull
+from examples.ports import free_port
 from tests.stack import until
-from tests.upstreams import free_port
 
 RED = {"piece": {"colour": "red"}}
 

@@ -11,8 +11,8 @@ from broker.sources import BadArguments, SourceFull
 from broker.sources.compliance import CHECKS, run_check
 from broker.sources.forwarding.calls import ENDED
 from broker.sources.openenv.source import OpenEnvSource
+from examples.ports import free_port
 from tests.stack import until
-from tests.upstreams import free_port
 
 
 @pytest.fixture
