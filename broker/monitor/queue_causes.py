@@ -61,7 +61,7 @@ def _cause_of(pool: Pool, workers: BundleWorkers, busy_hosts: Container[str], no
 
 
 def limit_of(pool: Pool, bundle: Bundle, now: float) -> Limit | None:
-    if not bundle.waiting:
+    if not bundle.waiting or pool.awaits_count:
         return None
     if not any(worker.usable for worker in bundle.workers.values()):
         return Limit.NO_WORKER

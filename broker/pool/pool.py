@@ -50,11 +50,15 @@ class Pool:
         self.bundles = self._ledger.bundles
         self.total: float = math.inf
         self.uncounted: set[PooledWorker] = set()
-        """The workers of rule 12."""
 
     @property
     def held(self) -> int:
         return self._ledger.held
+
+    @property
+    def awaits_count(self) -> bool:
+        """Rule 12 holds back every deploy."""
+        return any(min(self.total, worker.bundle.limits.capacity) < math.inf for worker in self.uncounted)
 
     def unused_number(self) -> int:
         """One that no slot has or will have."""
@@ -343,7 +347,7 @@ class Pool:
 
     def settle(self, now: float) -> None:
         """Hands out every slot that may be handed out."""
-        if not any(min(self.total, worker.bundle.limits.capacity) < math.inf for worker in self.uncounted):
+        if not self.awaits_count:
             self._serve(now)
             if any(warmth.spares or warmth.wishes for warmth in self.bundles.values()):
                 self._balance_warmth(now)

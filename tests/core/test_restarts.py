@@ -5,6 +5,7 @@ import math
 import pytest
 
 from broker.episodes import Kind
+from broker.monitor.queue_causes import limit_of
 from broker.wire import broker_pb2 as pb
 from tests.core.model.world import WORKER_TIMEOUT, ready_world
 
@@ -90,6 +91,7 @@ def test_a_capacity_holds_while_a_worker_may_have_slots_that_the_journal_lacks(l
     rollout = world.rollout([1])
     world.step(rollout)
     assert (len(absent.deployments), len(other.deployments)) == (2, 0)
+    assert limit_of(world.core.pool, world.core.bundles["main"].pooled, world.now) is None, "status blames a setting"
 
     if comes_back:
         world.workers.append(absent)
